@@ -1,0 +1,120 @@
+"""Files that are whole or absent, their hashes, and locks that die with their process."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+CHUNK = 1 << 20
+SCRATCH_PATTERN = ".*.scratch"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_path(destination: Path) -> Iterator[Path]:
+    """A scratch path that takes the destination's name, durably, once the block ends well."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    scratch = destination.with_name(SCRATCH_PATTERN.replace("*", secrets.token_hex(8)))
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(destination)
+        sync(destination.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_file(destination: Path) -> Iterator[BinaryIO]:
+    with atomic_path(destination) as scratch, scratch.open("w+b") as file:
+        yield file
+
+
+def write_bytes(destination: Path, data: bytes) -> None:
+    with atomic_file(destination) as file:
+        file.write(data)
+
+
+def write_json(destination: Path, value: Any) -> None:
+    write_bytes(destination, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def recall(path: Path, kind: type[T]) -> T | None:
+    """A record of finished work, or None if it is absent or damaged and the work must be done again."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def link(target: Path, destination: Path) -> None:
+    """Give a file a second name without copying it: a hard link, or a symbolic one across file systems."""
+    if destination.exists() and destination.samefile(target):
+        return
+    with atomic_path(destination) as scratch:
+        try:
+            scratch.hardlink_to(target.resolve())
+        except OSError:
+            scratch.symlink_to(target.resolve())
+
+
+def read_range(file: BinaryIO, start: int, length: int) -> Iterator[bytes]:
+    """Up to `length` bytes from `start`, in chunks."""
+    file.seek(start)
+    while length and (chunk := file.read(min(length, CHUNK))):
+        length -= len(chunk)
+        yield chunk
+
+
+def digest_ranges(file: BinaryIO, *ranges: tuple[int, int]) -> "hashlib._Hash":
+    digest = hashlib.sha256()
+    for start, length in ranges:
+        for chunk in read_range(file, start, length):
+            digest.update(chunk)
+    return digest
+
+
+def sha256_of(path: Path) -> str | None:
+    """The file's hash, or None if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+
+
+def fingerprint(*values: Any) -> str:
+    """The hash of values as compact JSON with sorted keys."""
+    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Hold a lock, against threads and processes alike. Without `wait`, a taken lock raises BlockingIOError."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough: a forked child holds the same open file.
+
+
+def user_cache() -> Path:
+    """Where things that can be rebuilt are kept between runs."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "corpus")
+    return Path(os.environ.get("CORPUS_CACHE") or default)

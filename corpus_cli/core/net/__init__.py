@@ -1,0 +1,1 @@
+"""From a source as typed to verified bytes on disk."""

@@ -1,0 +1,85 @@
+"""A download in flight: `X.partial`, and a checkpoint that never claims a byte that is not durably on disk."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+
+from msgspec import Struct
+
+from corpus_cli.core.files import digest_ranges, recall, sync, write_json
+
+VERSION = 1
+CHECKPOINT_SECONDS = 5.0
+
+
+class Checkpoint(Struct, frozen=True):
+    version: int
+    url: str
+    verified_bytes: int
+    expected_size: int | None
+    sha256_prefix: str
+    validator: str | None
+    gzipped: bool
+
+
+class Partial:
+    """Opening it re-hashes the prefix, cuts off anything past it, and starts over if it differs."""
+
+    def __init__(self, destination: Path, source: str, checkpoint_bytes: int) -> None:
+        self.path = destination.with_name(destination.name + ".partial")
+        self._checkpoint_path = destination.with_name(destination.name + ".partial.json")
+        self._destination, self._source, self._interval = destination, source, checkpoint_bytes
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self.path.open("a+b", buffering=0)
+        self.size, self.digest = 0, hashlib.sha256()
+        self.expected_size: int | None = None
+        self.validator: str | None = None
+        self.gzipped = False
+        saved = recall(self._checkpoint_path, Checkpoint)
+        if saved and saved.version == VERSION and 0 < saved.verified_bytes <= self.path.stat().st_size:
+            digest = digest_ranges(self._file, (0, saved.verified_bytes))
+            if digest.hexdigest() == saved.sha256_prefix:
+                self.size, self.digest = saved.verified_bytes, digest
+                self.expected_size, self.validator, self.gzipped = saved.expected_size, saved.validator, saved.gzipped
+        self._cut()
+
+    def _cut(self) -> None:
+        if not self.size:
+            self._checkpoint_path.unlink(missing_ok=True)
+        self._file.truncate(self.size)
+        self._saved_size, self._saved_at = self.size, time.monotonic()
+
+    def restart(self) -> None:
+        self.size, self.digest, self.expected_size, self.validator = 0, hashlib.sha256(), None, None
+        self._cut()
+
+    def append(self, chunk: bytes) -> None:
+        rest = memoryview(chunk)
+        while rest:
+            written = self._file.write(rest[: self._saved_size + self._interval - self.size])
+            self.digest.update(rest[:written])
+            self.size, rest = self.size + written, rest[written:]
+            if self.size - self._saved_size >= self._interval or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+                self.save()
+
+    def save(self) -> None:
+        if self.size > self._saved_size:
+            os.fsync(self._file.fileno())
+            prefix = self.digest.hexdigest()
+            write_json(
+                self._checkpoint_path,
+                Checkpoint(VERSION, self._source, self.size, self.expected_size, prefix, self.validator, self.gzipped),
+            )
+            self._saved_size, self._saved_at = self.size, time.monotonic()
+
+    def finish(self) -> None:
+        os.fsync(self._file.fileno())
+        self.path.replace(self._destination)
+        self._checkpoint_path.unlink(missing_ok=True)
+        sync(self._destination.parent)
+
+    def close(self) -> None:
+        self._file.close()
+        if not self.size:
+            self.path.unlink(missing_ok=True)

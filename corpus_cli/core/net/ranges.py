@@ -1,0 +1,92 @@
+"""Any byte range of any remote file."""
+
+import io
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from msgspec.structs import replace
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.net import http, hub, stores
+from corpus_cli.core.net.remote import Reply, SourceFile
+from corpus_cli.core.net.retry import Transient, retry
+from corpus_cli.core.net.urls import STORES, scheme_of
+from corpus_cli.core.settings import Network
+
+
+def open_range(
+    file: SourceFile, network: Network, start: int = 0, stop: int | None = None, validator: str | None = None
+) -> AbstractContextManager[Reply]:
+    scheme = scheme_of(file.url)
+    if scheme in STORES:
+        return stores.open_range(file.url, start, stop)
+    return http.open_range(hub.file_url(file.url) if scheme == "hf" else file.url, start, stop, validator, network)
+
+
+def check_pin(file: SourceFile, reply: Reply) -> None:
+    """Refuse a reply that is from another version of the file than the one that was listed."""
+    other_size = None not in (file.size, reply.total) and file.size != reply.total and not reply.gzipped
+    if other_size or (file.validator and not reply.past_end and file.validator != reply.validator):
+        raise CorpusError("the file has changed on the server since it was listed")
+
+
+def describe(file: SourceFile, network: Network) -> SourceFile:
+    """The file with its size and validator. It asks for one byte, because signed URLs refuse HEAD."""
+
+    def attempt() -> SourceFile:
+        with open_range(file, network, 0, 1) as reply:
+            return replace(file, size=reply.total, validator=None if reply.past_end else reply.validator)
+
+    try:
+        return file if file.size is not None else retry(attempt, network)
+    except CorpusError as error:
+        raise CorpusError(f"{file.source}: {error}") from None
+
+
+class RangeReader(io.RawIOBase):
+    """A remote file of known size that can seek. Each read fetches what it asks for and no more."""
+
+    def __init__(self, file: SourceFile, network: Network, fetched: Callable[[int], None]) -> None:
+        assert file.size is not None
+        self._file, self._network, self._fetched = file, network, fetched
+        self._size, self._position = file.size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        stop = self._size if size < 0 else min(start + size, self._size)
+        data = bytearray()
+
+        def attempt() -> None:
+            with open_range(self._file, self._network, start + len(data), stop) as reply:
+                check_pin(self._file, reply)
+                if reply.gzipped:
+                    raise CorpusError("the server compresses ranges; prepare this source with `corpus download`")
+                position = reply.start
+                if position > start + len(data):
+                    raise Transient("the server sent another range than the one asked for")
+                for chunk in reply.chunks:
+                    self._fetched(len(chunk))
+                    data.extend(chunk[start + len(data) - position : stop - position])
+                    position += len(chunk)
+                    if position > stop:  # The server ignores ranges.
+                        break
+            if start + len(data) < stop:
+                raise Transient("the server sent less than the range asked for")
+
+        if start < stop:
+            try:
+                retry(attempt, self._network, data.__len__)
+            except CorpusError as error:
+                raise CorpusError(f"{self._file.source}: {error}") from None
+        self._position += len(data)
+        return bytes(data)

@@ -1,0 +1,116 @@
+"""The settings of each stage: frozen, checked once, and shared by flags, recipes and manifests."""
+
+import re
+
+from msgspec import Struct
+
+from corpus_cli.core.errors import UsageError, suggestion
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+ENGINES = ("tokenizers", "gigatoken")
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes, from a number or from text such as 512MiB or 50GB. A bare K, M, G or T is a power of 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?b|i)?|b)?", str(size).strip().lower())
+    if not match:
+        raise UsageError(f"{size!r} is not a size; write it like 512MiB, 50GB or a number of bytes")
+    number, prefix, suffix = match.groups()
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** " kmgt".index(prefix or " "))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} cannot be {value!r}; {suggestion(str(value), choices)}")
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ReadSettings(Settings, frozen=True):
+    """How the bytes of a shard become documents."""
+
+    text_field: str = "text"
+    max_bad_fraction: float = 0.01
+    max_record_size: int = 256 * MIB
+
+    def __post_init__(self) -> None:
+        require(all(self.text_field.split(".")), "--text-field must name a field, such as text or meta.body")
+        require(0 <= self.max_bad_fraction <= 1, "--max-bad-fraction must be from 0 to 1 (0.05 means 5%)")
+        require(0 < self.max_record_size < 2 * GIB, "--max-record-size must be above 0 and under 2GiB")
+
+
+class Network(Settings, frozen=True):
+    """How patient a transfer is. It never changes what is fetched."""
+
+    retries: int = 7
+    timeout: float = 30.0
+    checkpoint_bytes: int = 8 * MIB
+
+    def __post_init__(self) -> None:
+        require(self.retries >= 0, "--retries cannot be negative")
+        require(0 < self.timeout <= 86_400, "--timeout must be a number of seconds, above 0 and up to a day")
+        require(self.checkpoint_bytes > 0, "checkpoint_bytes must be above 0")
+
+
+class DownloadSettings(Settings, frozen=True):
+    sources: tuple[str, ...] = ()  # Empty: those of the lock, else those the workspace already has.
+    read: ReadSettings = ReadSettings()
+    dedup: bool = True  # Whether `tokenize` must wait for `dedup`.
+    limit: int | None = None
+    allow_partial: bool = False
+    refresh: bool = False
+    resume_only: bool = False
+    cache_dir: str | None = None
+    network: Network = Network()
+
+    def __post_init__(self) -> None:
+        require(not isinstance(self.sources, str), "sources must be a tuple of strings, not one string")
+        require(self.limit is None or self.limit > 0, "--limit must be at least 1")
+
+
+class DedupSettings(Settings, frozen=True):
+    shingle_width: int = 5
+    threshold: float = 0.8
+    num_perm: int = 128
+    bands: int = 32
+    exact: bool = False
+    decontaminate: tuple[str, ...] = ()
+    decontaminate_width: int = 13
+    memory: int = 2 * GIB
+
+    def __post_init__(self) -> None:
+        require(1 <= self.shingle_width <= 64, "--shingle-width must be from 1 to 64 words")
+        require(0 < self.threshold <= 1, "--threshold must be above 0 and at most 1 (0.8 means 80% alike)")
+        require(1 <= self.num_perm <= 1024, "--num-perm must be from 1 to 1024")
+        require(1 <= self.bands <= 128, "--bands must be from 1 to 128")
+        require(self.num_perm % self.bands == 0, f"--bands {self.bands} must divide --num-perm {self.num_perm}")
+        require(1 <= self.decontaminate_width <= 64, "--decontaminate-width must be from 1 to 64 words")
+        require(self.memory >= MIB, "--memory must be at least 1MiB; give it a unit, as in 2GiB")
+
+
+class TokenizeSettings(Settings, frozen=True):
+    tokenizer: str = "openai-community/gpt2"
+    eos_token: str | None = None
+    bos_token: str | None = None
+    validation_fraction: float = 0.0
+    engine: str = "tokenizers"
+
+    def __post_init__(self) -> None:
+        require(self.tokenizer, "--tokenizer must be a Hub name, a tokenizer.json, a folder, or bytes")
+        require(0 <= self.validation_fraction < 1, "--validation-fraction must be from 0 to under 1 (0.01 means 1%)")
+        require_choice("--engine", self.engine, ENGINES)

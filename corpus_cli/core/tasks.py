@@ -1,0 +1,78 @@
+"""How a stage hands out its work and tells of its progress."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+Tick = Callable[[int], None]
+
+
+class Step(NamedTuple):
+    """Where a stage stands: `done` of `total`, in bytes unless a unit is named."""
+
+    name: str
+    done: int
+    total: int | None
+    unit: str = "bytes"
+
+
+# A stage calls this with each Step, and with a sentence when there is something that the user should know.
+Progress = Callable[[Step | str], None]
+
+
+def silent(_: object) -> None:
+    pass
+
+
+def ticker(progress: Progress, name: str, total: int | None, unit: str = "bytes") -> Tick:
+    """Begin a step, and return the function that adds to it."""
+    done = 0
+
+    def tick(amount: int) -> None:
+        nonlocal done
+        done += amount
+        progress(Step(name, done, total, unit))
+
+    tick(0)
+    return tick
+
+
+_tick: ContextVar[Tick] = ContextVar("tick", default=silent)
+
+
+def advance(amount: int) -> None:
+    """Report work done from inside a task. It is also where a task in a thread learns that it must stop."""
+    _tick.get()(amount)
+
+
+@contextmanager
+def advancing(tick: Tick) -> Iterator[None]:
+    token = _tick.set(tick)
+    try:
+        yield
+    finally:
+        _tick.reset(token)
+
+
+class Executor(Protocol):
+    workers: int
+
+    def map(self, task: Callable[[T], R], items: Sequence[T], tick: Tick = silent) -> list[R]:
+        """The results in the order of the items. `tick` receives what the tasks pass to `advance`."""
+        ...
+
+
+class Serial:
+    """Runs each task in the caller."""
+
+    workers = 1
+
+    def map(self, task: Callable[[T], R], items: Sequence[T], tick: Tick = silent) -> list[R]:
+        with advancing(tick):
+            return [task(item) for item in items]
+
+
+SERIAL = Serial()

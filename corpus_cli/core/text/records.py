@@ -1,0 +1,99 @@
+"""What every format reader yields."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import CHUNK
+from corpus_cli.core.settings import ReadSettings, format_size
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+MOST_RECORDS = 8192  # In one batch.
+EVERY_FIELD = "*"  # As the text field: all the strings of a record, one on each line.
+
+
+@dataclass(frozen=True)
+class Bad:
+    """A record that gives no text. `reason` is stored and hashed; `advice` is for the error message alone."""
+
+    reason: str
+    advice: str = ""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+NOT_UTF8 = Bad("not valid UTF-8", "convert the file to UTF-8")
+Text = str | Bad | None
+Fields = dict[str, Any]
+
+
+class Records(NamedTuple):
+    """Records in source order, numbered from 1. `fields` holds each whole record, if those were asked for."""
+
+    numbers: Sequence[int]
+    texts: Sequence[Text]
+    fields: Sequence[Fields] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to read, and the name to blame."""
+
+    name: str
+    settings: ReadSettings
+    whole: bool = False
+
+    def check_size(self, size: float, place: str) -> None:
+        limit = self.settings.max_record_size
+        if size > limit:
+            raise CorpusError(
+                f"{self.name}, {place}: the record is over {format_size(limit)}; raise --max-record-size to take it"
+            )
+
+    def truncated(self, place: str) -> CorpusError:
+        return CorpusError(f"{self.name} is truncated: it stops in the middle of {place}; get a whole copy")
+
+    def no_field(self, present: Iterable[str]) -> Bad:
+        names = ", ".join(repr(name[:40]) for name in list(present)[:12]) or "none"
+        return Bad(f"no field {self.settings.text_field!r}", f"it has {names}; choose one with --text-field")
+
+
+def mend(text: str) -> str:
+    """The text with U+FFFD for each half of a surrogate pair."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def every_string(value: object) -> str:
+    strings, stack = [], [value]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, str):
+            strings.append(value)
+        elif isinstance(value, dict | list | tuple):
+            stack += reversed(value.values() if isinstance(value, dict) else value)
+    return mend("\n".join(strings))
+
+
+def utf8(data: bytes) -> Text:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return NOT_UTF8
+
+
+def batched(records: Iterable[tuple[Text, Fields]], request: Request) -> Iterator[Records]:
+    """Number single records, and gather them by size."""
+    first, size = 1, 0
+    texts: list[Text] = []
+    fields: list[Fields] = []
+    for text, whole in records:
+        texts.append(text)
+        fields.append(whole if request.whole else {})
+        size += len(text) if isinstance(text, str) else 0
+        if size >= CHUNK or len(texts) == MOST_RECORDS:
+            yield Records(range(first, first + len(texts)), texts, fields if request.whole else None)
+            first, size, texts, fields = first + len(texts), 0, [], []
+    yield Records(range(first, first + len(texts)), texts, fields if request.whole else None)

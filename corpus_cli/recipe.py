@@ -1,0 +1,106 @@
+"""Recipes: a table of flags for each stage, in TOML."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from corpus_cli.core.errors import UsageError, suggestion
+from corpus_cli.core.net.urls import scheme_of
+from corpus_cli.core.settings import (
+    MIB,
+    DedupSettings,
+    DownloadSettings,
+    Network,
+    ReadSettings,
+    TokenizeSettings,
+    parse_size,
+)
+from corpus_cli.core.vocabulary import absolute
+from corpus_cli.stages.build import Recipe
+
+S = TypeVar("S", bound=msgspec.Struct)
+_KEYS = {
+    "download": {"sources", "no_dedup", "limit", "allow_partial", "cache_dir", "resume_only", "refresh"}
+    | {*ReadSettings.__struct_fields__, "retries", "timeout"},
+    "dedup": set(DedupSettings.__struct_fields__),
+    "tokenize": set(TokenizeSettings.__struct_fields__),
+}
+
+
+def _table(name: str, table: object) -> dict[str, Any]:
+    key = name.replace("-", "_")
+    if name not in _KEYS:
+        home = next((stage for stage, keys in _KEYS.items() if key in keys), None)
+        raise UsageError(f"{name!r} belongs under [{home}]" if home else f"no [{name}]; {suggestion(name, _KEYS)}")
+    if not isinstance(table, dict):
+        raise UsageError(f"{name} must be a table, headed [{name}]")
+    values: dict[str, Any] = {}
+    for typed, value in table.items():
+        key = typed.replace("-", "_")
+        if key not in _KEYS[name]:
+            home = next((stage for stage, keys in _KEYS.items() if key in keys), None)
+            flags = [known.replace("_", "-") if "_" not in typed else known for known in _KEYS[name]]
+            fix = f"it belongs under [{home}]" if home else suggestion(typed, flags)
+            raise UsageError(f"[{name}] has no key {typed!r}; {fix}")
+        if key in values:
+            raise UsageError(f"[{name}] has {typed!r} twice, in two spellings; keep one")
+        if key in ("sources", "decontaminate") and isinstance(value, str):
+            value = [value]
+        values[key] = parse_size(value) if key in ("memory", "max_record_size") else value
+    return values
+
+
+def _convert(name: str, values: dict[str, Any], kind: type[S]) -> S:
+    try:
+        return msgspec.convert({key: values[key] for key in kind.__struct_fields__ if key in values}, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"[{name}] " + re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error))) from None
+
+
+def _parse(text: str, folder: Path) -> Recipe:
+    def beside(place: str) -> str:
+        return place if scheme_of(place) or place == "-" else os.path.join(folder, os.path.expanduser(place))
+
+    tables = {name: _table(name, table) for name, table in tomllib.loads(text).items()}
+    values = tables.get("download", {})
+    if not values.get("sources"):
+        raise UsageError('it names no sources; add sources = ["urls.txt"] under [download]')
+    if not isinstance(values.get("no_dedup", False), bool):
+        raise UsageError("[download] no-dedup must be true or false")
+    download = _convert("download", values, DownloadSettings)
+    dedup = _convert("dedup", tables.get("dedup", {}), DedupSettings)
+    tokenize = _convert("tokenize", tables.get("tokenize", {}), TokenizeSettings)
+    replace = msgspec.structs.replace
+    return Recipe(
+        replace(
+            download,
+            sources=tuple(map(beside, download.sources)),
+            cache_dir=download.cache_dir and beside(download.cache_dir),
+            dedup=not values.get("no_dedup"),
+            read=_convert("download", values, ReadSettings),
+            network=_convert("download", values, Network),
+        ),
+        replace(dedup, decontaminate=tuple(map(beside, dedup.decontaminate))),
+        replace(tokenize, tokenizer=absolute(tokenize.tokenizer, folder)),
+    )
+
+
+def read_recipe(path: str | os.PathLike[str]) -> Recipe:
+    """Relative paths in a recipe lead from its own folder. What it leaves out has its default."""
+    path = Path(path)
+    if not path.is_file():
+        raise UsageError(f"there is no recipe at {path}")
+    if path.stat().st_size > 16 * MIB:
+        raise UsageError(f"{path} is over 16 MiB, too large for a recipe; put long lists in a .txt file")
+    try:
+        return _parse(path.read_text("utf-8-sig"), path.resolve().parent)
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None

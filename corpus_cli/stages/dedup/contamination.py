@@ -1,0 +1,127 @@
+"""For --decontaminate: find the documents that share a run of words with an item of an evaluation set."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import fingerprint, recall, sha256_of, write_json
+from corpus_cli.core.manifest import DownloadManifest, RawShard, Stored
+from corpus_cli.core.net.remote import SourceFile, unique_names
+from corpus_cli.core.settings import DedupSettings, ReadSettings
+from corpus_cli.core.tasks import Executor, Progress, advance, ticker
+from corpus_cli.core.text import documents
+from corpus_cli.core.text.compression import decompressed
+from corpus_cli.core.text.detect import detect
+from corpus_cli.core.text.records import EVERY_FIELD, Request
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.dedup import signatures, text_kernels
+from corpus_cli.stages.dedup.shingles import Hashes, shingles_of, word_table, words_of
+from corpus_cli.stages.tables import intact, stored_file
+
+
+@dataclass(frozen=True)
+class Screening:
+    """For each shard, a file with one int64 a document: 0 if it is clean, else the item's set and record."""
+
+    names: list[str]
+    hits: list[Path]
+
+    def read(self, index: int, skip: int, count: int) -> np.ndarray:
+        return np.fromfile(self.hits[index], "<i8", count, offset=8 * skip)
+
+    def item(self, hit: int) -> str:
+        return f"{self.names[hit >> 32]}:{hit & 0xFFFFFFFF}"
+
+
+def evaluation_sets(settings: DedupSettings) -> list[Stored]:
+    sets = []
+    for name in settings.decontaminate:
+        if not Path(name).is_file():
+            raise CorpusError(f"there is no evaluation set at {name}; check --decontaminate, or use --no-decontaminate")
+        sets.append(Stored(name, str(sha256_of(Path(name)))))
+    return sets
+
+
+def screening_key(shard: RawShard, read: ReadSettings, sets: list[Stored], width: int) -> str:
+    hashes = [stored.sha256 for stored in sets]
+    return fingerprint(signatures.VERSION, documents.VERSION, shard.sha256, read, hashes, width)[:24]
+
+
+def _items(path: Path) -> Iterator[tuple[Any, Hashes]]:
+    """The words of each item, with its number. A record is all its strings. In plain text, each line has a number."""
+    with path.open("rb") as file:
+        is_text = detect(decompressed(file, str(path))[0], str(path)) == "text"
+    request = Request(str(path), ReadSettings(text_field=EVERY_FIELD, max_bad_fraction=0))
+    for numbers, texts, _ in documents.Reader(request).read(path):
+        if is_text:
+            table = word_table()
+            lines = {n: line for n, line in enumerate(texts[0].split("\n"), 1) if any(table[ord(c)] for c in line)}
+            words = words_of([line.encode() for line in lines.values()])
+            # Runs go on across lines, since an item may be wrapped.
+            yield np.repeat(list(lines), np.diff(words.ends, prepend=0)), Hashes(words.values, words.ends[-1:].copy())
+        else:
+            words = words_of(list(map(str.encode, texts)))
+            yield np.repeat(numbers, np.diff(words.ends, prepend=0)), words
+
+
+def _write_runs(path: Path, sets: list[Stored], width: int, progress: Progress) -> None:
+    runs, items = [], []
+    for index, stored in enumerate(sets):
+        short = found = 0
+        for numbers, words in _items(Path(stored.path)):
+            sizes = np.diff(words.ends, prepend=0)
+            begins_run = np.repeat(words.ends, sizes) - np.arange(len(numbers)) >= width
+            values = shingles_of(words, width).values[np.repeat(sizes >= width, np.maximum(sizes - width + 1, 1))]
+            runs.append(values)
+            items.append(index << 32 | numbers[begins_run].astype(np.int64))
+            short, found = short + int((sizes < width).sum()), found + len(values)
+        if not found:
+            raise CorpusError(f"{stored.path} has no item of {width} words or more; lower --decontaminate-width")
+        if short:
+            progress(f"{stored.path}: {short:,} items have under {width} words, and so match nothing.")
+    known, first = np.unique(np.concatenate(runs), return_index=True)
+    bits = len(known).bit_length() + 1
+    starts = np.append(0, np.bincount((known >> np.uint64(64 - bits)).astype(np.int64), minlength=1 << bits).cumsum())
+    for name, array in (("known", known), ("items", np.concatenate(items)[first]), ("starts", starts)):
+        np.save(path / name, array)
+
+
+def _screen(workspace: Workspace, read: ReadSettings, sets: list[Stored], width: int, shard: RawShard) -> Stored:
+    receipt = workspace.dedup / "contamination" / f"{screening_key(shard, read, sets, width)}.json"
+    stored = recall(receipt, Stored)
+    if stored and intact(workspace, stored):
+        advance(shard.raw_bytes)
+        return stored
+    known, items, starts = (np.load(workspace.scratch / f"{name}.npy", "r") for name in ("known", "items", "starts"))
+    shift = 65 - (len(starts) - 1).bit_length()
+    with stored_file(workspace, receipt.with_suffix(".hits")) as hits:
+        for batch in documents.Reader(Request(shard.source, read)).read(workspace.checked_shard(shard)):
+            runs = shingles_of(words_of(list(map(str.encode, batch.texts))), width)
+            found = np.empty(len(batch.texts), np.int64)
+            text_kernels.first_shared(*runs, len(found), known, starts, shift, found)
+            hits.write(np.where(found < 0, 0, items[found]).astype("<i8").data)
+    write_json(receipt, hits.stored)
+    return hits.stored
+
+
+def screen_shards(
+    workspace: Workspace,
+    download: DownloadManifest,
+    sets: list[Stored],
+    width: int,
+    executor: Executor,
+    progress: Progress,
+) -> Screening | None:
+    if not sets:
+        return None
+    workspace.scratch.mkdir(parents=True, exist_ok=True)
+    _write_runs(workspace.scratch, sets, width, progress)
+    tick = ticker(progress, "screen", sum(shard.raw_bytes for shard in download.shards))
+    hits = executor.map(partial(_screen, workspace, download.settings, sets, width), download.shards, tick)
+    names = unique_names([SourceFile(stored.path) for stored in sets])
+    return Screening(names, [workspace.root / stored.path for stored in hits])

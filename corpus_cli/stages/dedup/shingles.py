@@ -1,0 +1,69 @@
+"""Words, shingles and signatures of a batch of documents."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from corpus_cli.stages.dedup import text_kernels
+
+
+class Hashes(NamedTuple):
+    """The hashes of several documents, end to end."""
+
+    values: np.ndarray
+    ends: np.ndarray
+
+    def split(self) -> list[np.ndarray]:
+        return np.split(self.values, self.ends[:-1])
+
+
+@cache
+def word_table() -> np.ndarray:
+    """For each code point: 0 if it is no part of a word, else its lower case, marked if it is a word by itself."""
+    ranges = msgspec.json.decode(Path(__file__).with_name("word_table.json").read_bytes())
+    table = np.zeros(0x110000, np.uint32)
+    for kind, mark in (("spaced", 0), ("unspaced", text_kernels.UNSPACED)):
+        for start, stop in ranges[kind]:
+            table[start:stop] = np.arange(start + mark, stop + mark)
+    upper, lower = np.array(ranges["lower"]).T
+    table[upper] = lower
+    return table
+
+
+@cache
+def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those of datasketch's MinHash with its default seed. NumPy keeps RandomState's stream the same for good."""
+    random = np.random.RandomState(1)
+    multipliers = random.randint(0, 1 << 31, size, dtype=np.uint32) * np.uint32(2) + np.uint32(1)
+    return multipliers, random.randint(0, 1 << 32, size, dtype=np.uint32)
+
+
+def words_of(texts: list[bytes]) -> Hashes:
+    """`texts` must be valid UTF-8."""
+    text = np.frombuffer(b"".join(texts), np.uint8)
+    ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
+    words, word_ends = np.empty(len(text) // 2 + len(texts) + 2, np.uint64), np.empty_like(ends)
+    count = text_kernels.hash_words(text, ends, len(ends), word_table(), np.empty(256, np.uint64), words, word_ends)
+    return Hashes(words[:count], word_ends)
+
+
+def shingles_of(words: Hashes, width: int) -> Hashes:
+    """It overwrites `words`."""
+    count = text_kernels.hash_shingles(words.values, words.ends, len(words.ends), width)
+    return Hashes(words.values[:count], words.ends)
+
+
+def signatures_of(shingles: Hashes, size: int) -> np.ndarray:
+    signatures, block = np.empty((len(shingles.ends), size), np.uint32), np.empty(text_kernels.BLOCK + 8, np.uint32)
+    text_kernels.min_hash(*shingles, len(signatures), *_permutations(size), size, block, signatures)
+    return signatures
+
+
+def jaccard(first: str, second: str, width: int) -> float:
+    """The true similarity of two texts."""
+    left, right = map(np.unique, shingles_of(words_of([first.encode(), second.encode()]), width).split())
+    shared = len(np.intersect1d(left, right, assume_unique=True))
+    return shared / (len(left) + len(right) - shared)

@@ -1,0 +1,146 @@
+"""From UTF-8 bytes to words, shingles and MinHash signatures. Each has a plain twin in the tests.
+
+Documents lie end to end in one array, and `ends[d]` is where document d stops.
+"""
+
+import numpy as np
+
+from corpus_cli.stages.dedup.native import I64, U8, U32, U64, helper, kernel
+
+UNSPACED = 1 << 31  # Set in the table of word characters for one that is a word by itself.
+MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+BLOCK = 1024  # Shingles at a time, so that they stay in the first-level cache.
+
+
+@helper
+def mix(value: U64) -> U64:
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@helper
+def _mix32(value: U32) -> U32:
+    """MurmurHash3's finalizer, which datasketch applies before its permutations."""
+    value = np.uint32(np.uint32(value ^ (value >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+    value = np.uint32(np.uint32(value ^ (value >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    return np.uint32(value ^ (value >> np.uint32(16)))
+
+
+@kernel
+def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, words: U64, word_ends: I64) -> int:
+    """A word's hash is a polynomial in its mixed characters. A document with no word gets one, of all its bytes."""
+    zero, five = np.uint64(0), np.uint64(5)
+    for byte in range(128):
+        scratch[byte] = mix(np.uint64(table[byte]))
+        scratch[128 + byte] = ~zero if table[byte] else zero
+    i = count = 0
+    for document in range(documents):
+        start, first, end, word, inside = i, count, ends[document], zero, zero
+        while i < end:
+            byte = np.int64(text[i])
+            if byte < 0x80:
+                # No branch on the end of a word: the processor could not predict it.
+                letter = scratch[128 + byte]
+                words[count] = word
+                count += np.int64(inside & ~letter & np.uint64(1))
+                word, inside = (word * five + scratch[byte]) & letter, letter
+                i += 1
+                continue
+            if byte < 0xE0:
+                point = (byte & 31) << 6 | text[i + 1] & 63
+                i += 2
+            elif byte < 0xF0:
+                point = (byte & 15) << 12 | (text[i + 1] & 63) << 6 | text[i + 2] & 63
+                i += 3
+            else:
+                point = (byte & 7) << 18 | (text[i + 1] & 63) << 12 | (text[i + 2] & 63) << 6 | text[i + 3] & 63
+                i += 4
+            entry = table[point]
+            if 0 < entry < UNSPACED:
+                word, inside = word * five + mix(np.uint64(entry)), ~zero
+                continue
+            words[count] = word
+            count += np.int64(inside & np.uint64(1))
+            word = inside = zero
+            if entry:
+                words[count] = mix(np.uint64(entry))
+                count += 1
+        if not inside and count == first:
+            for j in range(start, end):
+                word = mix(word + np.uint64(text[j]) + MULTIPLIER)
+        if inside or count == first:
+            words[count] = word
+            count += 1
+        word_ends[document] = count
+    return count
+
+
+@kernel
+def hash_shingles(words: U64, ends: I64, documents: int, width: int) -> int:
+    """In place, each run of `width` words becomes one rolling hash. A shorter document becomes one shingle."""
+    power = np.uint64(1)
+    for _ in range(width - 1):
+        power *= MULTIPLIER
+    start = count = 0
+    for document in range(documents):
+        end, rolling = ends[document], np.uint64(0)
+        filled = min(start + width, end) - 1
+        for i in range(start, filled):
+            rolling = (rolling + words[i]) * MULTIPLIER
+        for i in range(filled, end):
+            rolling += words[i]
+            oldest = words[start + i - filled]
+            words[count] = mix(rolling)
+            count += 1
+            rolling = (rolling - oldest * power) * MULTIPLIER
+        start, ends[document] = end, count
+    return count
+
+
+@kernel
+def min_hash(shingles: U64, ends: I64, documents: int, a: U32, b: U32, size: int, block: U32, signatures: U32) -> int:
+    """datasketch's affine32 signature of the shingles' upper halves.
+
+    A lone shingle gives both halves, or a million short documents would hold a hundred pairs that agree by chance.
+    """
+    start = 0
+    for document in range(documents):
+        end, row = ends[document], document * size
+        for p in range(size):
+            signatures[row + p] = 0xFFFFFFFF
+        for first in range(start, end, BLOCK):
+            count = min(BLOCK, end - first)
+            for i in range(count):
+                block[i] = _mix32(np.uint32(shingles[first + i] >> np.uint64(32)))
+            filler = _mix32(np.uint32(shingles[start])) if end - start == 1 else block[0]
+            for i in range(count, count + 8):
+                block[i] = filler
+            # Eight shingles to a pass over the permutations, all in uint32, so that the inner loop vectorises.
+            for i in range(0, count, 8):
+                h0, h1, h2, h3 = block[i], block[i + 1], block[i + 2], block[i + 3]
+                h4, h5, h6, h7 = block[i + 4], block[i + 5], block[i + 6], block[i + 7]
+                for p in range(size):
+                    m, c = a[p], b[p]
+                    low = min(np.uint32(m * h0 + c), np.uint32(m * h1 + c), np.uint32(m * h2 + c))
+                    low = min(low, np.uint32(m * h3 + c), np.uint32(m * h4 + c), np.uint32(m * h5 + c))
+                    signatures[row + p] = min(signatures[row + p], low, np.uint32(m * h6 + c), np.uint32(m * h7 + c))
+        start = end
+    return 0
+
+
+@kernel
+def first_shared(shingles: U64, ends: I64, documents: int, known: U64, starts: I64, shift: int, found: I64) -> int:
+    """For each document, the place in sorted `known` of its first shingle there, or -1. `starts` indexes top bits."""
+    start = 0
+    for document in range(documents):
+        found[document] = -1
+        for i in range(start, ends[document]):
+            top = np.int64(shingles[i] >> np.uint64(shift))
+            for place in range(starts[top], starts[top + 1]):
+                if known[place] == shingles[i]:
+                    found[document] = place
+            if found[document] >= 0:
+                break
+        start = ends[document]
+    return 0

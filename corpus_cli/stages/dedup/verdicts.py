@@ -1,0 +1,74 @@
+"""The rule: in source order, a document goes only if an earlier kept one reaches the threshold."""
+
+import ctypes
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from corpus_cli.core.tasks import advance
+from corpus_cli.stages.dedup import lsh_kernels
+from corpus_cli.stages.dedup.buckets import Buckets
+from corpus_cli.stages.dedup.contamination import Screening
+from corpus_cli.stages.dedup.exact import ShingleSets
+from corpus_cli.stages.dedup.lsh_kernels import CONTAMINATED, MILLION, NEXT, STATE, VERDICT
+from corpus_cli.stages.dedup.signatures import Corpus
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the verdicts rest on, whatever the threshold."""
+
+    corpus: Corpus
+    buckets: Buckets
+    screening: Screening | None
+    sets: ShingleSets | None
+
+
+def judge(evidence: Evidence, memory: int, threshold: float) -> Path:
+    """Write a verdict for each document to a scratch file."""
+    corpus, buckets, sets = evidence.corpus, evidence.buckets, evidence.sets
+    width = NEXT + buckets.lanes + corpus.num_perm
+    slots = 1 << min((memory * 3 // 4 // (4 * width + 5)).bit_length() - 1, buckets.documents.bit_length())
+    cache = np.empty(slots * width, np.uint32), np.zeros(slots, np.uint32), np.zeros(slots, np.uint8), slots
+    buffer = np.empty(2 * sets.largest if sets else 0, np.uint64)
+    recent, spans = np.full(1024 + buckets.lanes, -1), np.empty(0, np.int64)
+    path = buckets.folder / f"verdicts-{threshold}"
+    with (
+        path.open("wb") as output,
+        tempfile.TemporaryFile(dir=buckets.folder) as store,
+        sets.sets.open("rb") if sets else nullcontext() as sets_file,
+    ):
+        for run in buckets.runs:
+            heads = buckets.heads(run)
+            for index, start, count in corpus.pieces(run.start, run.stop):
+                verdicts = np.zeros((count, VERDICT), np.uint32)
+                if evidence.screening:
+                    hits = evidence.screening.read(index, start - corpus.starts[index], count)
+                    verdicts[hits != 0, STATE] = CONTAMINATED
+                if sets:
+                    spans = np.fromfile(sets.spans, np.int64, 2 * count, offset=16 * start)
+                records = np.ascontiguousarray(corpus.documents(index, start, count)["record"])
+                ctypes.set_errno(0)
+                if lsh_kernels.judge_documents(
+                    *(start, count, corpus.signatures(index, start, count), corpus.num_perm),
+                    *(heads[start - run.start :], buckets.lanes, records, round(threshold * MILLION), verdicts),
+                    *(*cache, store.fileno(), sets_file.fileno() if sets_file else -1, spans, buffer, recent),
+                ):
+                    number = ctypes.get_errno() or errno.ENOSPC  # A short write sets no errno.
+                    raise OSError(number, os.strerror(number), str(buckets.folder))
+                output.write(verdicts.data)
+                advance(count)
+    return path
+
+
+def read_verdicts(corpus: Corpus, path: Path, index: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """One shard in pieces: how many of its documents come before, their records and sizes, and their verdicts."""
+    for _, start, count in corpus.pieces(corpus.starts[index], corpus.starts[index + 1]):
+        verdicts = np.fromfile(path, np.uint32, count * VERDICT, offset=4 * VERDICT * start).reshape(count, VERDICT)
+        yield start - corpus.starts[index], corpus.documents(index, start, count), verdicts

@@ -1,0 +1,67 @@
+"""Token ids as one flat file for each split: nanoGPT's .bin, and Megatron's .bin with its .idx."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from corpus_cli.core import token_files
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import atomic_file, read_range
+from corpus_cli.core.manifest import TokenFile, TokenizeManifest
+from corpus_cli.core.tasks import Progress, ticker
+from corpus_cli.core.workspace import Workspace
+
+MEGATRON_TYPES = {2: 8, 4: 4}  # Its codes for uint16 and int32, by their width.
+PIECE = 1 << 17
+
+
+def _lengths(workspace: Workspace, files: list[TokenFile]) -> Iterator[np.ndarray]:
+    for file in files:
+        for first in range(0, file.document_count, PIECE):
+            count, place = min(PIECE, file.document_count - first) + 1, file.layout.offsets + 8 * first
+            yield np.diff(np.fromfile(workspace.root / file.path, token_files.INDEX, count, offset=place))
+
+
+def _write_index(index: BinaryIO, workspace: Workspace, files: list[TokenFile], width: int) -> None:
+    """One sequence for each document: their lengths, their places in bytes, and each document's first sequence."""
+    documents, position = sum(file.document_count for file in files), 0
+    index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, MEGATRON_TYPES[width], documents, documents + 1))
+    index.writelines(lengths.astype("<i4").data for lengths in _lengths(workspace, files))
+    for lengths in _lengths(workspace, files):
+        index.write(((position + lengths.cumsum() - lengths) * width).astype("<i8").data)
+        position += int(lengths.sum())
+    for first in range(0, documents + 1, PIECE):
+        index.write(np.arange(first, min(first + PIECE, documents + 1), dtype="<i8").data)
+
+
+def export_ids(
+    workspace: Workspace, manifest: TokenizeManifest, splits: dict[str, Path], indexed: bool, progress: Progress
+) -> list[Path]:
+    width, written = np.dtype(manifest.vocabulary.dtype).itemsize, []
+    if not indexed and width != 2:
+        raise CorpusError(
+            f"nanoGPT reads 16-bit ids, and {manifest.vocabulary.source} has {manifest.vocabulary.size:,} tokens; "
+            "use --format megatron, whose .bin is the same stream in 32 bits"
+        )
+    if not indexed and "validation" not in splits:
+        progress("There is no val.bin; to get one, run `corpus tokenize --validation-fraction 0.005` first.")
+    tick = ticker(progress, "export", manifest.tokens * width)
+    for split, path in splits.items():
+        files = manifest.files(split)
+        path.with_suffix(".idx").unlink(missing_ok=True)  # An old index must never meet new ids.
+        with atomic_file(path) as output:
+            for file in files:
+                if not token_files.is_intact(workspace.root, file, manifest.vocabulary):
+                    raise CorpusError(f"{workspace.root / file.path} has changed or is missing; run `corpus tokenize`")
+                with (workspace.root / file.path).open("rb") as source:
+                    for chunk in read_range(source, file.layout.tokens, file.token_count * width):
+                        tick(output.write(chunk))
+        written.append(path)
+        if indexed:
+            with atomic_file(path.with_suffix(".idx")) as index:
+                _write_index(index, workspace, files, width)
+            written.append(path.with_suffix(".idx"))
+    return written

@@ -1,0 +1,111 @@
+"""Kept records as Parquet, one file for each shard, all with one schema so that they load as one data set."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import atomic_file
+from corpus_cli.core.settings import MIB
+from corpus_cli.core.tasks import Executor, Progress, ticker
+from corpus_cli.core.text.records import Fields
+from corpus_cli.stages.kept import KeptShard
+
+ROW_GROUP_BYTES = 64 * MIB
+MOST_COLUMNS = 1000
+MOST_LEAVES = 256  # In one column. An object with more keys is used as a map, and is written as JSON.
+Types = dict[str, pa.DataType | None]  # None for a field that no one type fits. It is written as JSON text.
+
+
+def _leaves(kind: pa.DataType, depth: int = 0) -> float:
+    if depth > 16 or (pa.types.is_struct(kind) and not kind.num_fields):  # Parquet cannot hold these.
+        return float("inf")
+    return sum(_leaves(kind.field(i).type, depth + 1) for i in range(kind.num_fields)) or 1
+
+
+def _unify(left: pa.DataType | None, right: pa.DataType | None) -> pa.DataType | None:
+    if left is None or right is None:
+        return None
+    try:
+        schemas = [pa.schema([("value", left)]), pa.schema([("value", right)])]
+        kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except pa.ArrowException:
+        return None
+    return kind if _leaves(kind) <= MOST_LEAVES else None
+
+
+def _merge(parts: Iterable[Types]) -> Types:
+    merged: Types = {}
+    for part in parts:
+        merged |= {name: _unify(merged.get(name, pa.null()), kind) for name, kind in part.items()}
+    return merged
+
+
+def _types(records: Sequence[Fields]) -> Types:
+    types: Types = dict.fromkeys(name for record in records for name in record)
+    if len(types) > MOST_COLUMNS:
+        raise CorpusError(f"the records have over {MOST_COLUMNS} different fields; use --format jsonl")
+    for name in types:
+        try:
+            types[name] = pa.array([record.get(name) for record in records]).type
+        except (pa.ArrowException, OverflowError, TypeError):
+            types[name] = None
+    return types
+
+
+def _survey(shard: KeptShard) -> Types:
+    shard.workspace.checked_shard(shard.raw)
+    return _merge(_types(batch.fields or []) for batch in shard.batches(shard.reader(whole=True)))
+
+
+def _column(shard: KeptShard, name: str, kind: pa.DataType | None, values: list[Any]) -> pa.Array:
+    if kind is None:
+        texts = [None if value is None else msgspec.json.encode(value, enc_hook=str) for value in values]
+        return pa.array(texts, pa.string())
+    try:
+        return pa.array(values, kind)
+    except pa.ArrowException as error:
+        raise CorpusError(f"{shard.raw.source}: field {name!r} fits no one type ({error}); use --format jsonl") from None
+
+
+def _write(types: Types, task: tuple[KeptShard, Path]) -> Path | None:
+    shard, path = task
+    schema = pa.schema({name: pa.string() if kind is None else kind for name, kind in types.items()})
+    group: list[pa.RecordBatch] = []
+    rows = 0
+    with (
+        atomic_file(path) as file,
+        # Pages end where the content says, so a small change leaves most bytes of the file as they were.
+        pq.ParquetWriter(
+            file, schema, compression="zstd", use_content_defined_chunking=True, write_page_index=True
+        ) as writer,
+    ):
+        for batch in shard.batches(shard.reader(whole=True)):
+            if records := batch.fields:
+                columns = [_column(shard, name, kind, [r.get(name) for r in records]) for name, kind in types.items()]
+                group.append(pa.record_batch(columns, schema))
+                rows += len(records)
+            if sum(part.nbytes for part in group) >= ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group = []
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+    if not rows:
+        path.unlink()  # `datasets` fails on a file with no rows.
+    return path if rows else None
+
+
+def export_parquet(shards: list[KeptShard], paths: list[Path], executor: Executor, progress: Progress) -> list[Path]:
+    total = sum(shard.raw.raw_bytes for shard in shards)
+    types = _merge(executor.map(_survey, shards, ticker(progress, "schema", total)))
+    if not types:
+        raise CorpusError("no document was kept, so there is nothing to export; see `corpus status`")
+    if mixed := [name for name, kind in types.items() if kind is None]:
+        progress(f"These fields fit no one Parquet type, and are written as JSON text: {', '.join(mixed)}.")
+    written = executor.map(partial(_write, types), list(zip(shards, paths)), ticker(progress, "export", total))
+    return list(filter(None, written))

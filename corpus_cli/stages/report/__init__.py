@@ -1,0 +1,24 @@
+"""One self-contained HTML page on what dedup did, and what it would do at other thresholds."""
+
+from pathlib import Path
+
+from corpus_cli.core.files import write_bytes
+from corpus_cli.core.manifest import DedupManifest
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.report.findings import collect_findings
+from corpus_cli.stages.report.page import render
+from corpus_cli.stages.status import ledger, survey
+
+
+def report(
+    workspace: Workspace, out: str | Path | None = None, executor: Executor = SERIAL, progress: Progress = silent
+) -> Path:
+    path = Path(out or workspace.root / "report.html").expanduser().resolve()
+    workspace.downloaded()
+    with workspace.writing():
+        download = workspace.downloaded()
+        dedup = workspace.require(DedupManifest, download)
+        findings = collect_findings(workspace, download, dedup, executor, progress)
+        write_bytes(path, render(dedup, ledger(survey(workspace)[0]), findings).encode())
+    return path

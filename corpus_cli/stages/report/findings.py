@@ -1,0 +1,112 @@
+"""What the report shows. It judges the corpus again at each threshold, so no count is a guess."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.manifest import DedupManifest, DownloadManifest
+from corpus_cli.core.tasks import Executor, Progress, ticker
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.audit import Place, read_texts
+from corpus_cli.stages.dedup import gather_evidence
+from corpus_cli.stages.dedup.contamination import evaluation_sets
+from corpus_cli.stages.dedup.lsh_kernels import DUPLICATE, KEPT, MILLION, OTHER, OTHER_RECORD, SIMILARITY, STATE
+from corpus_cli.stages.dedup.signatures import PIECE, Corpus
+from corpus_cli.stages.dedup.verdicts import judge, read_verdicts
+
+THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
+SIMILARITY_BINS = 32
+CLUSTERS, PAIRS = 10, 4
+
+
+class Pair(NamedTuple):
+    similarity: float
+    document: Place
+    keeper: Place
+
+
+@dataclass
+class Findings:
+    """Each histogram has a row for kept documents and one for removed ones."""
+
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros((2, 33), np.int64))  # By powers of two, in bytes.
+    similarities: np.ndarray = field(default_factory=lambda: np.zeros((2, SIMILARITY_BINS), np.int64))
+    duplicates_at: dict[float, int] = field(default_factory=dict)
+    clusters: list[tuple[int, Place]] = field(default_factory=list)
+    barely_removed: list[Pair] = field(default_factory=list)
+    barely_kept: list[Pair] = field(default_factory=list)
+    texts: dict[Place, str] = field(default_factory=dict)
+
+
+def _verdicts(corpus: Corpus, dedup: DedupManifest, path: Path) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Every piece's shard, documents and verdicts, with restored documents shown as kept and alone."""
+    for index, shard in enumerate(dedup.shards):
+        spared = [entry.record for entry in dedup.restored if entry.shard == shard.name]
+        for _, documents, verdicts in read_verdicts(corpus, path, index):
+            verdicts[np.isin(documents["record"], spared)] = 0
+            yield index, documents, verdicts
+
+
+def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, dedup: DedupManifest, path: Path) -> None:
+    starts = np.array(corpus.starts)
+
+    def shard_of(number: int) -> int:
+        return int(np.searchsorted(starts, number, "right")) - 1
+
+    displaced = np.memmap(path.with_name("displaced"), np.uint32, "w+", shape=corpus.starts[-1] + 1)
+    for index, documents, verdicts in _verdicts(corpus, dedup, path):
+        state, similarity = verdicts[:, STATE], verdicts[:, SIMILARITY].astype(np.int64)
+        removed = (state != KEPT).astype(int)
+        np.add.at(findings.lengths, (removed, np.log2(documents["bytes"]).astype(int)), 1)
+        bins = np.minimum(similarity * SIMILARITY_BINS // MILLION, SIMILARITY_BINS - 1)
+        np.add.at(findings.similarities, (removed[similarity > 0], bins[similarity > 0]), 1)
+        np.add.at(displaced, verdicts[state == DUPLICATE, OTHER], 1)
+        for pairs, wanted, sign in ((findings.barely_removed, DUPLICATE, 1), (findings.barely_kept, KEPT, -1)):
+            rows = np.flatnonzero((state == wanted) & (similarity > 0))
+            for row in rows[np.argsort(sign * similarity[rows], kind="stable")[:PAIRS]]:
+                keeper = Place(download.shards[shard_of(verdicts[row, OTHER])], int(verdicts[row, OTHER_RECORD]))
+                document = Place(download.shards[index], int(documents["record"][row]))
+                pairs.append(Pair(similarity[row] / MILLION, document, keeper))
+            pairs.sort(key=lambda pair: pair.similarity, reverse=sign < 0)
+            del pairs[PAIRS:]
+    largest: list[tuple[int, int]] = []
+    for start in range(0, len(displaced), PIECE):
+        piece = displaced[start : start + PIECE].astype(np.int64)
+        largest += [(-int(piece[i]), start + int(i)) for i in np.argsort(-piece, kind="stable")[:CLUSTERS] if piece[i]]
+        largest = sorted(largest)[:CLUSTERS]
+    for size, number in largest:
+        record = int(corpus.documents(shard_of(number), number, 1)["record"][0])
+        findings.clusters.append((-size, Place(download.shards[shard_of(number)], record)))
+
+
+def collect_findings(
+    workspace: Workspace, download: DownloadManifest, dedup: DedupManifest, executor: Executor, progress: Progress
+) -> Findings:
+    findings, settings = Findings(), dedup.settings
+    if evaluation_sets(settings) != dedup.evaluation_sets:
+        raise CorpusError("an evaluation set has changed since the last dedup; run `corpus dedup` first")
+    with gather_evidence(workspace, download, settings, executor, progress) as (evidence, _):
+        thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
+        tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "documents")
+        for threshold in thresholds:  # One at a time, as each may take the whole memory budget.
+            [path] = executor.map(partial(judge, evidence, settings.memory), [threshold], tick)
+            states = (verdicts[:, STATE] for *_, verdicts in _verdicts(corpus, dedup, path))
+            findings.duplicates_at[threshold] = sum(int((state == DUPLICATE).sum()) for state in states)
+            if threshold == settings.threshold:
+                _describe(findings, corpus, download, dedup, path)
+            path.unlink()
+
+    wanted = defaultdict(set)
+    pairs = findings.barely_removed + findings.barely_kept
+    for place in [place for _, place in findings.clusters] + [place for pair in pairs for place in pair[1:]]:
+        wanted[place.shard].add(place.record)
+    for shard, records in wanted.items():
+        texts, _ = read_texts(workspace, download, shard, records)
+        findings.texts |= {Place(shard, record): text for record, text in texts.items()}
+    return findings
