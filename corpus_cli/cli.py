@@ -26,7 +26,18 @@ from corpus_cli.core.settings import (
     require,
 )
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.flags import DATA, Dir, ExecutorName, Json, LockFile, RayAddress, Workers, executors, setting, with_flags
+from corpus_cli.flags import (
+    DATA,
+    Dir,
+    ExecutorName,
+    Json,
+    LockFile,
+    RayAddress,
+    Workers,
+    executors,
+    setting,
+    with_flags,
+)
 
 if TYPE_CHECKING:
     from corpus_cli.stages.dedup import Deduplicated
@@ -74,7 +85,11 @@ def _skipped(manifest: DedupManifest | TokenizeManifest) -> tuple[dict[str, int]
 
 def _dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:
     manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
-    summary = {"documents": manifest.documents, "kept": manifest.documents - manifest.removed, "removed": manifest.removed}
+    summary = {
+        "documents": manifest.documents,
+        "kept": manifest.documents - manifest.removed,
+        "removed": manifest.removed,
+    }
     text = "Kept {kept:,} of {documents:,} documents; removed {removed:,}, listed in manifests/tombstones.csv."
     more = {"shards_signed": done.shards_signed, "manifest_sha256": manifest.sha256}
     return summary | skipped | more, text.format(**summary) + note
@@ -331,7 +346,9 @@ def prune(
 
 @command
 def explain(
-    document: Annotated[str, Argument(help="SHARD:RECORD, as in the tombstones.")], dir: Dir = DATA, as_json: Json = False
+    document: Annotated[str, Argument(help="SHARD:RECORD, as in the tombstones.")],
+    dir: Dir = DATA,
+    as_json: Json = False,
 ) -> None:
     """Say why a document went, or what it displaced."""
     from corpus_cli.stages.audit import explain

@@ -104,7 +104,9 @@ def progress() -> Iterator[Progress]:
 
 
 def status_text(status: "Status") -> str:
-    lines = [f"{name:<10}{stage.state:<12}{stage.manifest_sha256 or ''}".rstrip() for name, stage in status.stages.items()]
+    lines = [
+        f"{name:<10}{stage.state:<12}{stage.manifest_sha256 or ''}".rstrip() for name, stage in status.stages.items()
+    ]
     lines += [""] * bool(status.ledger)
     for name, value in status.ledger.items():
         label = ("  - " if name in ("blank", "bad", "duplicates", "contaminated") else "") + name.replace("_", " ")

@@ -1,5 +1,6 @@
 """Three ways to run the same tasks: threads for transfers, processes for computing, and a Ray cluster."""
 
+import logging
 import multiprocessing
 import os
 import queue
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import require
-from corpus_cli.core.tasks import SERIAL, Tick, advancing, silent
+from corpus_cli.core.tasks import SERIAL, Stopped, Tick, advancing, silent
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,10 +33,6 @@ def usable_cores() -> int:
         return cores
 
 
-class _Stopped(BaseException):
-    """Raised inside a task, at its next report of progress, once the map is over."""
-
-
 class Threads:
     """For work that waits. Its tasks share one process, so a pause that a host asks for holds for all of them."""
 
@@ -50,7 +47,7 @@ class Threads:
 
         def report(amount: int) -> None:
             if stop.is_set():
-                raise _Stopped
+                raise Stopped
             with guard:
                 tick(amount)
 
@@ -181,7 +178,9 @@ class Ray:
         self._ray = ray
         if not ray.is_initialized():
             try:
-                ray.init(address or os.environ.get("RAY_ADDRESS", "auto"), log_to_driver=False, logging_level="ERROR")
+                ray.init(
+                    address or os.environ.get("RAY_ADDRESS", "auto"), log_to_driver=False, logging_level=logging.ERROR
+                )
             except (ConnectionError, RuntimeError, ValueError):
                 where = f"at {address}" if address else "on this machine"
                 raise CorpusError(f"no Ray cluster answers {where}; run `ray start`, or check --ray-address") from None
@@ -208,7 +207,9 @@ class Ray:
                 except self._ray.exceptions.RayError:
                     trouble = None  # It has left the cluster since.
                 if trouble:
-                    faults.append(f"node {node['NodeManagerHostname']} ({node['NodeName']}, {node['NodeID'][:8]}) {trouble}")
+                    faults.append(
+                        f"node {node['NodeManagerHostname']} ({node['NodeName']}, {node['NodeID'][:8]}) {trouble}"
+                    )
         finally:
             probe.unlink()
         if faults:
@@ -217,7 +218,8 @@ class Ray:
     def map(self, task: Callable[[T], R], items: Sequence[T], tick: Tick = silent) -> list[R]:
         ray = self._ray
         run = ray.remote(max_retries=self.RETRIES, scheduling_strategy="SPREAD")(_run_remotely)
-        pending, running, results = list(enumerate(items))[::-1], {}, {}
+        pending, results = list(enumerate(items))[::-1], {}
+        running: dict[Any, int] = {}
         try:
             while pending or running:
                 while pending and len(running) < self.workers:
@@ -232,7 +234,9 @@ class Ray:
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
-            raise CorpusError(f"Ray lost a task for good ({type(error).__name__}); run the same command again") from None
+            raise CorpusError(
+                f"Ray lost a task for good ({type(error).__name__}); run the same command again"
+            ) from None
         finally:
             for reference in running:
                 ray.cancel(reference, force=True)

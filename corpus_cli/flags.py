@@ -33,7 +33,9 @@ def with_flags(settings: S, **flags: Any) -> S:
     return type(settings)(**(msgspec.structs.asdict(settings) | given))
 
 
-def executors(workspace: "Workspace", name: str, address: str | None, workers: int | None) -> tuple["Executor", "Executor"]:
+def executors(
+    workspace: "Workspace", name: str, address: str | None, workers: int | None
+) -> tuple["Executor", "Executor"]:
     """One executor for computing, and one for transfers."""
     from corpus_cli.executors import Processes, Ray, Threads
 

@@ -130,7 +130,7 @@ class Manifest(Struct, frozen=True):
     sha256: str = ""
     checksum: str = ""
     parent: str | None = None
-    libraries: dict[str, str] = {}  # noqa: RUF012
+    libraries: dict[str, str] = {}
 
 
 class DownloadManifest(Manifest, frozen=True, kw_only=True):

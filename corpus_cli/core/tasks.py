@@ -40,6 +40,10 @@ def ticker(progress: Progress, name: str, total: int | None, unit: str = "bytes"
     return tick
 
 
+class Stopped(BaseException):
+    """Raised in a thread, at its next call of `advance`, once nobody waits for its work."""
+
+
 _tick: ContextVar[Tick] = ContextVar("tick", default=silent)
 
 

@@ -83,7 +83,9 @@ class TokenWriter:
             ("offsets", INDEX, self._documents + 1),
             ("records", INDEX, self._documents),
         )
-        with h5py.File(path, "w", locking=False, meta_block_size=HEAD, alignment_threshold=1, alignment_interval=8) as hdf5:
+        with h5py.File(
+            path, "w", locking=False, meta_block_size=HEAD, alignment_threshold=1, alignment_interval=8
+        ) as hdf5:
             hdf5.attrs["version"] = VERSION
             hdf5.attrs["token_count"] = self._tokens
             hdf5.attrs["document_count"] = self._documents

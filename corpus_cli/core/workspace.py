@@ -10,7 +10,7 @@ from typing import Any
 
 from corpus_cli.core import manifest as manifests
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import SCRATCH_PATTERN, locked, sha256_of, write_json
+from corpus_cli.core.files import SCRATCH_PATTERN, locked, recall, sha256_of, write_json
 from corpus_cli.core.lock import Lock, read_lock
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, M, Manifest, RawShard, Stored, TokenizeManifest
 
@@ -106,6 +106,14 @@ class Workspace:
     def tokenized(self) -> TokenizeManifest:
         download = self.downloaded()
         return self.require(TokenizeManifest, self.judged(download) or download)
+
+    def is_behind(self, tokens: TokenizeManifest) -> bool:
+        """Whether an earlier stage has moved on since. It reads no more than the hashes, as loaders ask it."""
+        download, dedup = (recall(self.manifest_path(kind), Manifest) for kind in (DownloadManifest, DedupManifest))
+        if dedup and download and dedup.parent != download.sha256:
+            return True
+        parent = dedup or download
+        return bool(parent and parent.sha256 != tokens.parent)
 
     def seal(self, manifest: M) -> M:
         manifest = manifests.seal(manifest)

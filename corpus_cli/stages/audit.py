@@ -42,9 +42,9 @@ class Explanation(Struct, kw_only=True):
     similarity: float | None = None
     jaccard: float | None = None
     item: str | None = None
-    diff: list[str] = []  # noqa: RUF012
+    diff: list[str] = []
     displaced_count: int = 0
-    displaced: list[tuple[str, float]] = []  # noqa: RUF012
+    displaced: list[tuple[str, float]] = []
 
 
 def locate(download: DownloadManifest, document: str) -> Place:
@@ -110,7 +110,9 @@ def explain(workspace: Workspace, document: str) -> Explanation:
     if reasons:
         return Explanation(document=name, source=place.shard.source, verdict="skipped", reason=reasons[place.record])
     if not texts:
-        raise CorpusError(f"{place.shard.name} has no record {place.record}; records are numbered by line or row, from 1")
+        raise CorpusError(
+            f"{place.shard.name} has no record {place.record}; records are numbered by line or row, from 1"
+        )
     text = texts[place.record]
     answer = Explanation(document=name, source=place.shard.source, verdict="kept", excerpt=text[:EXCERPT])
     if not judged:

@@ -164,8 +164,10 @@ def download(
         if empty := [shard.source for shard in shards if not shard.raw_bytes]:
             progress(f"These shards are empty: {some(empty)}.")
         manifest = workspace.seal(DownloadManifest(settings=settings.read, dedup=settings.dedup, shards=shards))
-        if not settings.dedup and workspace.manifest_path(DedupManifest).exists() and not (
-            workspace.lock and workspace.lock.dedup
+        if (
+            not settings.dedup
+            and workspace.manifest_path(DedupManifest).exists()
+            and not (workspace.lock and workspace.lock.dedup)
         ):
             workspace.manifest_path(DedupManifest).replace(workspace.dedup_set_aside)
         workspace.publish(manifest)

@@ -54,7 +54,7 @@ class KeptShard:
         if self.judged and (counts != self.judged.counts or left_over is not None):
             raise CorpusError(
                 f"{self.raw.source} does not read as it did for dedup; "
-                f"delete {self.workspace.dedup} and {self.workspace.manifest_path(DedupManifest)}, and run `corpus dedup`"
+                f"delete dedup/ and manifests/dedup.json in {self.workspace.root}, and run `corpus dedup`"
             )
 
 

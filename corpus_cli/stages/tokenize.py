@@ -96,7 +96,10 @@ def _vocabulary(workspace: Workspace, settings: TokenizeSettings) -> Vocabulary:
     if lock and name == lock.tokenize.tokenizer.partition("@")[0]:
         name = lock.tokenize.tokenizer
     if last and name in (last.settings.tokenizer, last.vocabulary.source) and not os.path.exists(name):
-        known = ((last.settings.eos_token, last.settings.bos_token), (last.vocabulary.eos_token, last.settings.bos_token))
+        known = (
+            (last.settings.eos_token, last.settings.bos_token),
+            (last.vocabulary.eos_token, last.settings.bos_token),
+        )
         if tokens in known and has_copy(workspace.tokens, last.vocabulary):
             return last.vocabulary
         name = last.vocabulary.source

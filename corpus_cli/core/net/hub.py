@@ -78,8 +78,8 @@ class _Repo:
             with http.get(f"{http.hub_endpoint()}/api/datasets/{self.name}/{path}", self.network) as response:
                 data = b"".join(http.body(response, self.network))
             try:
-                following = response.links.get("next")
-                return kind and msgspec.json.decode(data, type=kind), following and urlsplit(following["url"]).query
+                following = response.links.get("next", {}).get("url", "")
+                return kind and msgspec.json.decode(data, type=kind), urlsplit(following).query or None
             except (msgspec.DecodeError, UnicodeDecodeError):
                 raise Transient("the answer is not the Hub's; check HF_ENDPOINT") from None
 
@@ -96,7 +96,7 @@ class _Repo:
         return info["sha"], info.get("cardData") or {}
 
     def tree(self, commit: str, folder: str, recursive: bool = True) -> dict[str, SourceFile]:
-        files = {}
+        files: dict[str, SourceFile] = {}
         path = f"tree/{commit}/{quote(folder, '')}".rstrip("/")
         query: str | None = f"recursive={str(recursive).lower()}"
         while query:
@@ -157,7 +157,9 @@ def _converted(repo: _Repo, place: HubPath, commit: str, config: str, allow_part
             by_split.setdefault(match[1], []).append((int(match[2] or 0), path, file))
     files = by_split.get(place.split) or by_split.get(f"partial-{place.split}")
     if not by_split:
-        raise CorpusError(f"the Hub's Parquet conversion has no config {config!r}; name one, as hf://ORG/NAME/CONFIG/SPLIT")
+        raise CorpusError(
+            f"the Hub's Parquet conversion has no config {config!r}; name one, as hf://ORG/NAME/CONFIG/SPLIT"
+        )
     if not files:
         names = {name.removeprefix("partial-") for name in by_split}
         raise CorpusError(f"there is no split {place.split!r}; {suggestion(place.split, names)}")

@@ -84,7 +84,11 @@ def _members(stream: BinaryIO, request: Request, wanted: tuple[str, ...]) -> Ite
                 content = archive.extractfile(member) if member.isfile() and extension in wanted else None
                 if content:
                     request.check_size(member.size, f"member {number}")
-                yield folder + slash + stem, extension if member.isfile() else "link", content.read() if content else b""
+                yield (
+                    folder + slash + stem,
+                    extension if member.isfile() else "link",
+                    content.read() if content else b"",
+                )
     except tarfile.TarError as error:
         raise CorpusError(f"{request.name} is a truncated or damaged tar ({error}); get a whole copy") from None
 

@@ -18,6 +18,7 @@ from corpus_cli.core.files import CHUNK
 
 HEAD_BYTES = 1 << 16
 MOST_LAYERS = 3
+_FAULTS: Any = (zstandard.ZstdError, igzip_lib.IsalError, lzma.LZMAError, OSError)
 
 
 class _Zstd:
@@ -62,7 +63,7 @@ def _inflate(stream: BinaryIO, codec: str, name: str) -> Iterator[bytes]:
         while True:
             try:
                 output = decoder.decompress(data, CHUNK)
-            except (zstandard.ZstdError, igzip_lib.IsalError, lzma.LZMAError, OSError) as error:
+            except _FAULTS as error:
                 raise CorpusError(f"{name} is damaged: it is not valid {codec} ({error}); get a sound copy") from None
             yield output
             if decoder.eof:

@@ -32,7 +32,9 @@ def refuse_stand_in(head: bytes, name: str) -> None:
         raise CorpusError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`, or use its hf:// source")
     is_page = re.match(rb"(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype html|html|head|body|error)\b", start, re.I | re.S)
     if is_page and _suffix(name) not in ("html", "htm", "xhtml"):
-        raise CorpusError(f"{name} is an HTML page, such as a login or an error, not data; check the URL and your access")
+        raise CorpusError(
+            f"{name} is an HTML page, such as a login or an error, not data; check the URL and your access"
+        )
 
 
 def detect(head: bytes, name: str) -> str:

@@ -13,7 +13,18 @@ import msgspec
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.text.detect import BOM
-from corpus_cli.core.text.records import EVERY_FIELD, NOT_UTF8, Bad, Fields, Records, Request, Text, batched, every_string, mend
+from corpus_cli.core.text.records import (
+    EVERY_FIELD,
+    NOT_UTF8,
+    Bad,
+    Fields,
+    Records,
+    Request,
+    Text,
+    batched,
+    every_string,
+    mend,
+)
 
 _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, AttributeError)
 _NOT_JSON = Bad("not valid JSON", "JSONL has one whole object on each line")

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.settings import MIB
-from corpus_cli.core.text.records import EVERY_FIELD, Records, every_string, Request, Text, utf8
+from corpus_cli.core.text.records import EVERY_FIELD, Records, Request, Text, every_string, utf8
 
 MOST_ROWS = 1024
 
@@ -40,7 +40,9 @@ class Parquet:
             raise CorpusError(f"{request.name} has {missing.reason}: {missing.advice}")
         column = columns[self._columns[0]]
         if field != EVERY_FIELD and (column.physical_type != "BYTE_ARRAY" or column.max_repetition_level):
-            raise CorpusError(f"{request.name}: column {field!r} does not hold strings; choose another with --text-field")
+            raise CorpusError(
+                f"{request.name}: column {field!r} does not hold strings; choose another with --text-field"
+            )
 
     def text_bytes(self) -> list[int]:
         """The size of the text column in each row group, before compression."""

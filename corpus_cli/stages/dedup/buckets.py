@@ -107,7 +107,7 @@ def find_buckets(corpus: Corpus, settings: DedupSettings, executor: Executor, pr
     spills = [buckets.folder / f"keys-{run.start}" for run in buckets.runs]
     sizes = np.zeros(lanes * CELLS, np.int64)
     for path in spills:
-        sizes += np.diff(np.fromfile(path, np.int64, len(sizes) + 1))
+        sizes += np.ediff1d(np.fromfile(path, np.int64, len(sizes) + 1))
     share = max(1, min(budget // KEY_COST, -(-documents * lanes // executor.workers)))
     firsts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // share, prepend=-1)).tolist()
     tasks = [(i, first, sizes[first:stop]) for i, (first, stop) in enumerate(pairwise([*firsts, len(sizes)]))]

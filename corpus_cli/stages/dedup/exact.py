@@ -53,7 +53,9 @@ def collect_sets(
     folder = buckets.folder
     with (folder / "shares").open("wb") as shares:
         shares.writelines(buckets.heads(run).any(axis=1).data for run in buckets.runs)
-    tasks = [task for task, signed in zip(zip(corpus.starts, download.shards), corpus.shards) if signed.counts.documents]
+    tasks = [
+        task for task, signed in zip(zip(corpus.starts, download.shards), corpus.shards) if signed.counts.documents
+    ]
     tick = ticker(progress, "confirm", sum(shard.raw_bytes for _, shard in tasks))
     executor.map(partial(_write_sets, corpus.workspace, download.settings, width), tasks, tick)
 

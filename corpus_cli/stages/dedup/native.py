@@ -121,7 +121,7 @@ def _teach_libc() -> None:
         def call(typing: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
             return types.int64(types.int64, b, types.int64, types.int64, types.int64), generate
 
-        extending.overload(stand_in, strict=False)(lambda *_: lambda a, b, c, d, e: call(a, b, c, d, e))
+        extending.overload(stand_in, strict=False)(lambda *_: lambda a, b, c, d, e: call(a, b, c, d, e))  # type: ignore[call-arg]
 
     teach(pread)
     teach(pwrite)

@@ -35,7 +35,9 @@ def signature_key(shard: RawShard, read: ReadSettings, settings: DedupSettings) 
     return fingerprint(VERSION, documents.VERSION, shard.sha256, read, settings.shingle_width, settings.num_perm)[:24]
 
 
-def _sign(workspace: Workspace, read: ReadSettings, settings: DedupSettings, shard: RawShard) -> tuple[SignedShard, bool]:
+def _sign(
+    workspace: Workspace, read: ReadSettings, settings: DedupSettings, shard: RawShard
+) -> tuple[SignedShard, bool]:
     """The shard's signatures, and whether they had to be made."""
     path = workspace.checked_shard(shard)
     receipt = workspace.dedup / "signatures" / f"{signature_key(shard, read, settings)}.json"
@@ -52,7 +54,9 @@ def _sign(workspace: Workspace, read: ReadSettings, settings: DedupSettings, sha
         for batch in reader.read(path):
             texts = list(map(str.encode, batch.texts))
             batch.texts.clear()  # A document of 100 MB is not held twice while it is hashed.
-            signatures.write(signatures_of(shingles_of(words_of(texts), settings.shingle_width), settings.num_perm).data)
+            signatures.write(
+                signatures_of(shingles_of(words_of(texts), settings.shingle_width), settings.num_perm).data
+            )
             table.write(np.column_stack([batch.numbers, list(map(len, texts))]).astype("<u4").data)
     signed = SignedShard(reader.counts, signatures.stored, table.stored, skipped.stored)
     write_json(receipt, signed)
@@ -83,7 +87,9 @@ class Corpus:
 
     def signatures(self, index: int, start: int, count: int) -> np.ndarray:
         path, size = self.workspace.root / self.shards[index].signatures.path, self.num_perm
-        return np.fromfile(path, "<u4", count * size, offset=4 * size * (start - self.starts[index])).reshape(count, size)
+        return np.fromfile(path, "<u4", count * size, offset=4 * size * (start - self.starts[index])).reshape(
+            count, size
+        )
 
     def documents(self, index: int, start: int, count: int) -> np.ndarray:
         path = self.workspace.root / self.shards[index].documents.path

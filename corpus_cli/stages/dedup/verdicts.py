@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,11 +56,12 @@ def judge(evidence: Evidence, memory: int, threshold: float) -> Path:
                     spans = np.fromfile(sets.spans, np.int64, 2 * count, offset=16 * start)
                 records = np.ascontiguousarray(corpus.documents(index, start, count)["record"])
                 ctypes.set_errno(0)
-                if lsh_kernels.judge_documents(
+                arguments: tuple[Any, ...] = (
                     *(start, count, corpus.signatures(index, start, count), corpus.num_perm),
                     *(heads[start - run.start :], buckets.lanes, records, round(threshold * MILLION), verdicts),
                     *(*cache, store.fileno(), sets_file.fileno() if sets_file else -1, spans, buffer, recent),
-                ):
+                )
+                if lsh_kernels.judge_documents(*arguments):
                     number = ctypes.get_errno() or errno.ENOSPC  # A short write sets no errno.
                     raise OSError(number, os.strerror(number), str(buckets.folder))
                 output.write(verdicts.data)

@@ -70,7 +70,9 @@ def _column(shard: KeptShard, name: str, kind: pa.DataType | None, values: list[
     try:
         return pa.array(values, kind)
     except pa.ArrowException as error:
-        raise CorpusError(f"{shard.raw.source}: field {name!r} fits no one type ({error}); use --format jsonl") from None
+        raise CorpusError(
+            f"{shard.raw.source}: field {name!r} fits no one type ({error}); use --format jsonl"
+        ) from None
 
 
 def _write(types: Types, task: tuple[KeptShard, Path]) -> Path | None:

@@ -1,0 +1,186 @@
+"""Blocks of a raw source: a file, or a run of Parquet row groups, each tokenized into an ordinary token file."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from corpus_cli.core import engines, token_files
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import fingerprint, recall, sha256_of, write_bytes, write_json
+from corpus_cli.core.manifest import TokenFile, Vocabulary
+from corpus_cli.core.net.fetch import fetch
+from corpus_cli.core.net.ranges import RangeReader
+from corpus_cli.core.net.remote import SourceFile
+from corpus_cli.core.net.urls import unsigned
+from corpus_cli.core.settings import KIB, MIB, ReadSettings
+from corpus_cli.core.tasks import advance
+from corpus_cli.core.text import documents
+from corpus_cli.core.text.detect import refuse_stand_in
+from corpus_cli.core.text.records import Request
+from loader.cache import Entry
+from loader.opening import Options
+
+TAIL_BYTES = 64 * KIB  # Most Parquet footers fit, and so take one request.
+LARGEST_FOOTER = 256 * MIB
+RECEIPTS = 4 * KIB  # Room for an entry's small files.
+Claim = Callable[[int], None]
+
+
+class Block(NamedTuple):
+    file: SourceFile
+    row_groups: tuple[int, ...] | None = None
+    metadata: Any = None  # The Parquet footer, parsed.
+    size: int = 0  # Of the file, or of the row groups' text.
+
+
+class Tokenized(Struct, frozen=True):
+    file: TokenFile
+    bad_records: int
+
+
+def _by_ranges(file: SourceFile) -> bool:
+    return file.name.lower().endswith(".parquet") and bool(file.size)
+
+
+class Blocks:
+    """Makes the cache's entries with the command line's own fetcher, reader, tokenizer and writer."""
+
+    def __init__(self, read: ReadSettings, vocabulary: Vocabulary, options: Options) -> None:
+        self._read, self._vocabulary, self._options, self._cache = read, vocabulary, options, options.cache
+        self._verified: dict[Path, tuple[int, int, int]] = {}
+        self.built: set[str] = set()
+
+    def room(self, file: SourceFile) -> tuple[int, int]:
+        """A low estimate of a block's tokens in bytes, and what its download takes while it is tokenized."""
+        size, per_byte = file.size or 0, 0.4 if self._vocabulary.size > 1000 else 1.5
+        if _by_ranges(file):
+            return int(min(size, self._options.block_size) * per_byte), 0
+        text = size * (2 if file.name.endswith((".gz", ".zst", ".zstd", ".xz", ".bz2")) else 1)
+        return int(text * per_byte), 0 if file.is_local else size
+
+    def _key(self, file: SourceFile, *parts: object) -> str:
+        version = os.stat(file.url).st_mtime_ns if file.is_local else file.validator
+        content = (not file.is_local and (file.sha256 or file.git_oid)) or (unsigned(file.url), file.size, version)
+        return fingerprint(token_files.VERSION, documents.VERSION, content, parts)[:32]
+
+    def _open(self, file: SourceFile) -> Any:
+        if file.is_local:
+            return open(file.url, "rb")
+        return RangeReader(file, self._options.network, self._received)
+
+    def _received(self, count: int) -> None:
+        self._cache.count("bytes_fetched", count)
+        advance(0)
+
+    def of(self, file: SourceFile) -> list[Block]:
+        """A file's blocks, in order. A run of row groups ends once it has `block_size` bytes of text."""
+        if not _by_ranges(file):
+            return [Block(file, size=file.size or 0)]
+        from corpus_cli.core.text.parquet import Parquet
+
+        entry = Entry(self._key(file, "footer"), self._load_footer, partial(self._fetch_footer, file))
+        with ExitStack() as stack:
+            [footer] = self._cache.hold([entry], stack)
+        parquet, size = Parquet(io.BytesIO(footer), Request(file.source, self._read)), 0
+        runs: list[list[int]] = []
+        for group, text_bytes in enumerate(sizes := parquet.text_bytes()):
+            if not runs or size >= self._options.block_size:
+                runs.append([])
+                size = 0
+            runs[-1].append(group)
+            size += text_bytes
+        return [Block(file, tuple(run), parquet.metadata, sum(sizes[run[0] : run[-1] + 1])) for run in runs]
+
+    def _fetch_footer(self, file: SourceFile, folder: Path, claim: Claim) -> None:
+        with self._open(file) as stream:
+            size = stream.seek(0, 2)
+            stream.seek(max(0, size - TAIL_BYTES))
+            tail = stream.read()
+            length = int.from_bytes(tail[-8:-4], "little") + 8
+            if not tail.endswith(b"PAR1") or length > min(size, LARGEST_FOOTER):
+                refuse_stand_in(tail if size == len(tail) else b"", file.source)
+                raise CorpusError(f"{file.source} is truncated, or is not Parquet as its name says; get a sound copy")
+            if length > len(tail):
+                stream.seek(size - length)
+                tail = stream.read(length - len(tail)) + tail
+        footer = b"PAR1" + tail[-length:]
+        claim(len(footer) + RECEIPTS)
+        write_bytes(folder / "footer", hashlib.sha256(footer).digest() + footer)
+
+    @staticmethod
+    def _load_footer(folder: Path) -> bytes | None:
+        data = (folder / "footer").read_bytes() if (folder / "footer").exists() else b""
+        return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
+
+    def entry(self, block: Block) -> Entry[tuple[Path, Tokenized]]:
+        choices = block.row_groups, self._read, self._vocabulary.identity, self._options.engine
+        return Entry(self._key(block.file, *choices), self._load, partial(self._tokenize, block))
+
+    def _load(self, folder: Path) -> tuple[Path, Tokenized] | None:
+        receipt = recall(folder / "receipt.json", Tokenized)
+        if not receipt or not (folder / receipt.file.path).exists():
+            return None
+        status = (folder / receipt.file.path).stat()
+        stamp = status.st_ino, status.st_size, status.st_ctime_ns
+        if self._verified.get(folder) != stamp:  # Prefetch has hashed most blocks before they are needed.
+            if not token_files.is_intact(folder, receipt.file, self._vocabulary):
+                return None
+            self._verified[folder] = stamp
+        return folder, receipt
+
+    def _batches(self, block: Block, reader: documents.Reader, raw: Path, grow: Claim) -> Iterator[documents.Batch]:
+        file = block.file
+        if block.row_groups is not None:
+            from corpus_cli.core.text.parquet import Parquet
+
+            with self._open(file) as stream:
+                parquet = Parquet(stream, Request(file.source, self._read), block.metadata)
+                yield from reader.read_row_groups(parquet, block.row_groups)
+            return
+        if file.is_local:
+            raw = Path(file.url)
+            if raw.stat().st_size != file.size or (file.sha256 and sha256_of(raw) != file.sha256):
+                raise CorpusError(f"{raw} is not the file that was listed: its size or sha256 differs")
+        else:
+
+            def received(count: int) -> None:
+                grow(0 if file.size else count)
+                self._received(count)
+
+            try:
+                fetch(file, raw, self._options.network, received=received)
+            except CorpusError as error:
+                raise CorpusError(f"{file.source}: {error}") from None
+        yield from reader.read(raw)
+
+    def _tokenize(self, block: Block, folder: Path, claim: Claim) -> None:
+        options, raw, (estimate, download) = self._options, folder / "raw", self.room(block.file)
+        taken = download + RECEIPTS
+        (folder / "receipt.json").unlink(missing_ok=True)
+        (folder / "tokens.h5").unlink(missing_ok=True)
+        claim(taken + (estimate if block.row_groups is None else 0))
+
+        def grow(amount: int) -> None:
+            nonlocal taken
+            taken += amount
+            claim(taken)
+            advance(0)
+
+        reader = documents.Reader(Request(block.file.source, self._read))
+        try:
+            encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.source)
+            with token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:
+                for numbers, texts, _ in self._batches(block, reader, raw, grow):
+                    writer.add(encode(texts), list(numbers))
+                file = writer.finish("tokens.h5")
+        finally:
+            raw.unlink(missing_ok=True)
+        write_json(folder / "receipt.json", Tokenized(file, reader.counts.bad))
+        self.built.add(folder.name)

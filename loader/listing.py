@@ -1,0 +1,68 @@
+"""The files of a raw source. One process asks the servers, and the rest read its answer from the cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from corpus_cli.core.files import digest_ranges, fingerprint, locked, recall, write_json
+from corpus_cli.core.net.http import hub_endpoint
+from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.remote import SourceFile
+from corpus_cli.core.net.sources import Entry, read_entries, resolve
+from corpus_cli.core.net.urls import is_http, public, scheme_of, unsigned
+from corpus_cli.core.settings import KIB, Network
+from loader.source import Source
+
+SAMPLE = 64 * KIB
+
+
+class Listing(Struct, frozen=True):
+    files: list[SourceFile]
+    pins: dict[str, str]  # For each Hub source as typed, its spelling with a commit.
+    version: int = 1
+
+    @property
+    def identity(self) -> str:
+        return fingerprint([_identity(file) for file in self.files])[:32]
+
+
+def _identity(file: SourceFile) -> object:
+    """What tells a file from another, wherever it lies. A local one is sampled, as hashing it would delay the start."""
+    if file.is_local:
+        with open(file.url, "rb") as stream:
+            size = stream.seek(0, 2)
+            return size, digest_ranges(stream, (0, SAMPLE), (max(0, size - SAMPLE), SAMPLE)).hexdigest()
+    return file.sha256 or file.git_oid or (unsigned(file.url), file.size, file.validator)
+
+
+def list_source(source: Source, folder: Path, network: Network, pins: dict[str, str]) -> Listing:
+    """`pins` holds Hub sources to the commits of an earlier run."""
+
+    def ask(entries: list[Entry]) -> Listing:
+        spelt = [entry._replace(source=pins.get(entry.source, entry.source)) for entry in entries]
+        files, pinned = resolve(spelt, folder, network, allow_partial=source.allow_partial)
+        with ThreadPoolExecutor(8) as pool:
+            files = list(pool.map(partial(describe, network=network), files))
+        return Listing(files, {a.source: pinned[b.source] for a, b in zip(entries, spelt) if b.source in pinned})
+
+    has_remote_list = any(scheme_of(place) and place.partition("?")[0].endswith(".txt") for place in source.places)
+    entries = [] if has_remote_list else read_entries(source.places, network)
+    if entries and all(scheme_of(entry.source) in ("", "hf") for entry in entries):
+        return ask(entries)  # Local files are looked at each time, and `resolve` keeps the Hub's answers.
+
+    # URLs are stored by a stand-in, so that their secrets are not.
+    urls = {fingerprint(unsigned(entry.source)): entry.source for entry in entries if is_http(entry.source)}
+    stand_ins = {url: stand_in for stand_in, url in urls.items()}
+    typed = [(unsigned(entry.source), entry.sha256) for entry in entries] or source.places
+    path = folder / f"{fingerprint(hub_endpoint(), typed, pins, source.allow_partial)[:32]}.files.json"
+    with locked(path.with_suffix(".lock")):
+        if stored := recall(path, Listing):
+            return replace(stored, files=[replace(file, url=urls.get(file.url, file.url)) for file in stored.files])
+        listing = ask(entries or read_entries(source.places, network))
+        files = [replace(file, url=stand_ins.get(file.url, file.url)) for file in listing.files]
+        if all(public(file.url) == file.url for file in files):
+            write_json(path, replace(listing, files=files))
+        return listing

@@ -1,0 +1,109 @@
+"""Open a loader's sources, and hold them to one tokenizer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from corpus_cli.core.errors import UsageError
+from corpus_cli.core.files import fingerprint, locked, recall, write_bytes, write_json
+from corpus_cli.core.manifest import Vocabulary
+from corpus_cli.core.settings import Network, require
+from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy
+from loader.cache import Cache
+from loader.prepared import PreparedSource
+from loader.source import Source
+from loader.stream import Prepared, open_workspace
+
+if TYPE_CHECKING:
+    from loader.streaming import StreamedSource
+
+Opened = dict[str, "PreparedSource | StreamedSource"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What all the sources of one loader share."""
+
+    context_length: int
+    packing: str
+    seed: int
+    split: str
+    cache: Cache
+    tokenizer: str | None
+    eos_token: str | None
+    bos_token: str | None
+    engine: str
+    block_size: int
+    shuffle_window: int
+    prefetch: int
+    network: Network
+
+    @property
+    def tokenizers(self) -> Path:
+        return self.cache.folder / "tokenizers"
+
+
+def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
+    """One process asks the Hub for the tokenizer, and the rest find it in the cache."""
+    name = absolute(str(options.tokenizer))
+    tokens = options.eos_token, options.bos_token
+    if known:
+        tokens = options.eos_token or known.eos_token, options.bos_token or known.bos_token
+    pin = options.tokenizers / f"{fingerprint(name, tokens)[:32]}.json"
+    with locked(pin.with_suffix(".lock")):
+        vocabulary = None if Path(name).is_absolute() else recall(pin, Vocabulary)
+        if not (vocabulary and has_copy(options.tokenizers, vocabulary)):
+            write_json(pin, vocabulary := find_vocabulary(name, *tokens, options.tokenizers))
+        return vocabulary
+
+
+def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Options) -> Vocabulary:
+    used = {f"source {name!r}": data.stream.vocabulary for name, data in prepared.items()}
+    first = next(iter(prepared.values()), None)
+    if options.tokenizer:
+        used["the tokenizer argument"] = _named_vocabulary(options, first.stream.vocabulary if first else None)
+    require(used, "a raw source needs a tokenizer, as in tokenizer='openai-community/gpt2'; is this a workspace?")
+    (name, vocabulary), *others = used.items()
+    for other_name, other in others:
+        if other.identity != vocabulary.identity:
+            shown = [f"{v.source} (sha256 {v.sha256[:8]}, EOS {v.eos_id}, BOS {v.bos_id})" for v in (vocabulary, other)]
+            raise UsageError(f"the tokenizers differ: {name} has {shown[0]}, and {other_name} has {shown[1]}; use one")
+    if streams and first and vocabulary.sha256 != BYTES and not has_copy(options.tokenizers, vocabulary):
+        require(has_copy(first.workspace.tokens, vocabulary), f"{name} lacks its tokenizer; run `corpus tokenize`")
+        write_bytes(
+            copy_path(options.tokenizers, vocabulary), copy_path(first.workspace.tokens, vocabulary).read_bytes()
+        )
+    return vocabulary
+
+
+def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opened, Vocabulary]:
+    prepared = {}
+    for name, source in sources.items():
+        if source.is_workspace:
+            prepared[name] = open_workspace(source.places[0], options.split, source.lock)
+            continue
+        is_there = (
+            any(mark in source.places[0] for mark in ("://", *"*?[")) or Path(source.places[0]).expanduser().exists()
+        )
+        require(is_there, f"there is no workspace, file or folder at {source.shown}")
+        require(options.split == "train", f"{source.shown} is raw, and has no validation split; `corpus tokenize` it")
+        require(source.lock is None, f"a lock pins a workspace, and {source.shown} is raw; `corpus build --lock` it")
+    vocabulary = _vocabulary(prepared, len(prepared) < len(sources), options)
+
+    opened: Opened = {}
+    for name, source in sources.items():
+        if name in prepared:
+            seed = options.seed if options.split == "train" else None
+            opened[name] = table = PreparedSource(
+                name, prepared[name], options.context_length, options.packing, seed, options.cache.folder
+            )
+            tokens = prepared[name].stream.tokens
+            require(
+                table.rows, f"{source.shown} is too short for one row: its {options.split} split has {tokens} tokens"
+            )
+        else:
+            from loader import streaming
+
+            opened[name] = streaming.StreamedSource(name, source, vocabulary, options)
+    return opened, vocabulary

@@ -1,0 +1,76 @@
+"""Make batches ahead in a thread, and move them to the device while training goes on."""
+
+import queue
+import threading
+from collections.abc import Generator
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+import torch
+
+from corpus_cli.core.tasks import Stopped, advancing
+from loader.batches import Batch
+
+T = TypeVar("T")
+Feed = Generator[tuple[Batch, T], None, None]
+PATIENCE = 10.0  # Seconds to wait for the thread, which only a stalled read can use up.
+
+
+def _moved(batch: Batch, device: torch.device, pinned: bool) -> Batch:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True) if pinned else tensor.to(device)
+
+    return {name: move(value) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
+
+
+def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
+    """The same items. An error is raised here, in its turn, and closing this ends the thread."""
+    ready: queue.Queue[Any] = queue.Queue(depth)
+    stop, stream = threading.Event(), None
+    if device and device.type == "cuda":
+        # A new thread would take "cuda" for device 0, not for the caller's current one.
+        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        stream = torch.cuda.Stream(device)
+
+    def check(_: int) -> None:
+        if stop.is_set():
+            raise Stopped
+
+    def produce() -> None:
+        ending: BaseException | None = None
+        try:
+            with advancing(check), closing(feed):
+                for batch, position in feed:
+                    copied = None
+                    if device and stream:
+                        with torch.cuda.device(device), torch.cuda.stream(stream):
+                            batch, copied = _moved(batch, device, pinned=True), stream.record_event()
+                    elif device:
+                        batch = _moved(batch, device, pinned=False)
+                    check(0)
+                    ready.put((batch, position, copied))
+        except BaseException as error:
+            ending = error
+        if not stop.is_set():
+            ready.put(ending)
+
+    thread = threading.Thread(target=produce, name="corpus-batches", daemon=True)
+    thread.start()
+    try:
+        while isinstance(item := ready.get(), tuple):
+            batch, position, copied = item
+            if copied:
+                current = torch.cuda.current_stream(device)
+                current.wait_event(copied)
+                for value in batch.values():
+                    if isinstance(value, torch.Tensor):
+                        value.record_stream(current)  # Its memory must not be reused while training reads it.
+            yield batch, position
+        if item:
+            raise item
+    finally:
+        stop.set()
+        with suppress(queue.Empty):
+            ready.get_nowait()  # Room for the one put that may be waiting.
+        if thread is not threading.current_thread():
+            thread.join(PATIENCE)

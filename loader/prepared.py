@@ -1,0 +1,37 @@
+"""A tokenized workspace as an endless sequence of rows, shuffled anew on every pass."""
+
+from pathlib import Path
+
+import numpy as np
+
+from loader.packing import pack_once
+from loader.permutation import key_of, permute
+from loader.rows import Rows, RowTable, Windows
+from loader.state import SourceState
+from loader.stream import Prepared
+
+
+class PreparedSource:
+    """With no seed, its rows come in their stored order."""
+
+    def __init__(
+        self, name: str, data: Prepared, context_length: int, packing: str, seed: int | None, cache_dir: Path
+    ) -> None:
+        self.name, self.data, self._seed = name, data, seed
+        self._table: RowTable
+        if packing == "best_fit":
+            self._table = pack_once(data.stream, context_length, cache_dir)
+        else:
+            self._table = Windows(data.stream, context_length, context_length)
+        self.rows = self._table.count
+        self.tokens = data.stream.tokens if packing == "best_fit" else self.rows * context_length  # In one pass.
+        self.state = SourceState({"data": data.stream.identity[:32]}, self.rows)
+
+    def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
+        """The rows with these ascending numbers, counted across passes."""
+        epochs, indices = np.divmod(numbers, self.rows)
+        if self._seed is not None:
+            distinct, places = ([epochs[0]], 0) if epochs[0] == epochs[-1] else np.unique(epochs, return_inverse=True)
+            keys = np.array([key_of(self._seed, self.name, int(epoch)) for epoch in distinct], np.uint64)
+            indices = permute(indices, self.rows, keys[places])
+        return self._table.read(indices, with_spans)

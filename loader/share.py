@@ -1,0 +1,83 @@
+"""Which steps a run takes, and which rows of each are this rank's."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import distributed
+
+from corpus_cli.core.settings import require
+from loader.source import whole_number
+
+
+def _rank_and_ranks(rank: int | None, ranks: int | None) -> tuple[int, int]:
+    if distributed.is_available() and distributed.is_initialized():
+        found = distributed.get_rank(), distributed.get_world_size()
+    else:
+        found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        require(
+            rank is not None or ranks == 1 or found[1] == 1 or "RANK" in os.environ,
+            "WORLD_SIZE is set and RANK is not; give rank=, or call init_process_group first",
+        )
+    ranks = found[1] if ranks is None else whole_number("world_size", ranks)
+    # A guessed rank would have every process read the same rows.
+    require(rank is not None or ranks in (1, found[1]), f"world_size={ranks} is not this job's; give rank= as well")
+    rank = (found[0] if ranks > 1 else 0) if rank is None else whole_number("rank", rank, 0)
+    require(rank < ranks, f"rank must be under world_size ({ranks}), not {rank}")
+    return rank, ranks
+
+
+@dataclass(frozen=True)
+class Share:
+    batch_size: int
+    micro_batch_size: int
+    rank: int
+    ranks: int
+    end: int | None
+    skipped: list[range]  # Sorted, and apart.
+
+    @staticmethod
+    def of(
+        batch_size: int,
+        micro_batch_size: int | None,
+        rank: int | None,
+        ranks: int | None,
+        steps: int | None,
+        skip: Iterable[tuple[int, int] | range],
+    ) -> "Share":
+        batch_size, (rank, ranks) = whole_number("global_batch_size", batch_size), _rank_and_ranks(rank, ranks)
+        require(batch_size % ranks == 0, f"world_size {ranks} must divide global_batch_size {batch_size}")
+        rows = batch_size // ranks
+        micro = rows if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
+        require(rows % micro == 0, f"micro_batch_size {micro} must divide a rank's {rows} rows of global_batch_size")
+        pairs = [(entry.start, entry.stop) if isinstance(entry, range) and entry.step == 1 else entry for entry in skip]
+        is_pairs = all(isinstance(pair, tuple | list) and len(pair) == 2 and pair[0] < pair[1] for pair in pairs)
+        require(is_pairs, "skip must list ranges of steps with the stop left out, as in [(1000, 1010)]")
+        skipped: list[range] = []
+        for start, stop in sorted(tuple(whole_number("a step in skip", step, 0) for step in pair) for pair in pairs):
+            if skipped and start <= skipped[-1].stop:
+                start, stop = skipped[-1].start, max(stop, skipped.pop().stop)
+            skipped.append(range(start, stop))
+        return Share(
+            batch_size, micro, rank, ranks, None if steps is None else whole_number("steps", steps, 0), skipped
+        )
+
+    @property
+    def batches(self) -> int:
+        """Micro-batches in a step."""
+        return self.batch_size // self.ranks // self.micro_batch_size
+
+    def steps_from(self, step: int, most: int, data_end: int | None) -> range:
+        """The next steps in a row that the run takes. None are left if it is empty."""
+        step = next((gap.stop for gap in self.skipped if step in gap), step)
+        stops = [step + most, self.end, data_end, *(gap.start for gap in self.skipped if gap.start > step)]
+        return range(step, min(stop for stop in stops if stop is not None))
+
+    def count(self, data_end: int | None) -> int | None:
+        end = min((end for end in (self.end, data_end) if end is not None), default=None)
+        return end and end - sum(len(range(gap.start, min(gap.stop, end))) for gap in self.skipped)
+
+    def rows(self, steps: range) -> np.ndarray:
+        size = self.batch_size // self.ranks
+        return (np.array(steps)[:, None] * self.batch_size + self.rank * size + np.arange(size)).ravel()

@@ -1,0 +1,71 @@
+"""The saved position of a TokenLoader, and the checks that it belongs to this run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from corpus_cli.core.errors import UsageError
+from corpus_cli.core.manifest import check_version
+from loader.mixture import Plan
+
+VERSION = 1
+
+
+class EndSeen(Exception):
+    """A streamed source has just learnt where its last pass ends, so the mixture must be dealt again."""
+
+
+class Window(Struct, frozen=True):
+    """A place in a streamed source: the `index`-th window of a group of files, and its rows among the source's."""
+
+    epoch: int = 0
+    group: int = 0
+    index: int = 0
+    first_row: int = 0
+    rows: int | None = None  # Unknown until its blocks are tokenized.
+
+
+class SourceState(Struct, frozen=True, omit_defaults=True):
+    identity: dict[str, str | int]  # All that the source's rows depend on, under names that an error can show.
+    rows: int | None = None  # In one pass of a prepared source.
+    pins: dict[str, str] | None = None
+    window: Window | None = None
+    ends: dict[int, int] | None = None  # Of a streamed source: the rows in that many passes, where a cap was met.
+
+
+class State(Struct, frozen=True):
+    version: int
+    step: int
+    settings: dict[str, str | int]
+    sources: dict[str, SourceState]
+    plans: list[Plan]
+
+
+def dump(state: State) -> dict[str, Any]:
+    """Fixed keys with plain values. torch's distributed checkpoint loads only the keys that it is shown beforehand."""
+    nested = {name: msgspec.json.encode(getattr(state, name), order="sorted").decode() for name in ("sources", "plans")}
+    return {"version": state.version, "step": state.step, **state.settings, **nested}
+
+
+def parse(saved: Mapping[str, Any]) -> State:
+    try:
+        check_version("the loader state", saved["version"], VERSION)
+        fields = {name: saved[name] for name in ("version", "step")}
+        fields |= {name: msgspec.json.decode(saved[name]) for name in ("sources", "plans")}
+        settings = {name: value for name, value in saved.items() if name not in fields}
+        state = msgspec.convert(fields | {"settings": settings}, State, str_keys=True)
+        if state.step >= 0 and state.plans:
+            return state
+    except (KeyError, TypeError, msgspec.DecodeError):
+        pass
+    raise UsageError("this is not a TokenLoader state; pass what state_dict() returned")
+
+
+def differences(saved: Mapping[str, object], now: Mapping[str, object], of: str = "") -> list[str]:
+    return [
+        f"the {name.replace('_', ' ')}{of} has changed ({name} was {saved.get(name)!r}, and is {now.get(name)!r})"
+        for name in now
+        if saved.get(name) != now[name]
+    ]

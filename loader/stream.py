@@ -1,0 +1,140 @@
+"""Token files as one stream of ids."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from corpus_cli.core.errors import CorpusError, UsageError
+from corpus_cli.core.files import fingerprint
+from corpus_cli.core.manifest import TokenFile, TokenizeManifest, Vocabulary
+from corpus_cli.core.settings import require_choice
+from corpus_cli.core.token_files import INDEX
+from corpus_cli.core.workspace import Workspace
+from loader.mapped import map_file
+
+SPLITS = ("train", "validation")
+MOST_MAPS = 16_384  # In one stream. Linux allows a process about 65,000.
+Place = str | os.PathLike[str]
+
+
+class Shard(NamedTuple):
+    folder: Path
+    file: TokenFile
+    name: str
+    source: str
+
+    def check(self, size: int | None) -> None:
+        if size != self.file.layout.file_bytes:
+            state = "is missing" if size is None else f"has {size:,} bytes, not {self.file.layout.file_bytes:,}"
+            raise CorpusError(f"{self.folder / self.file.path} {state}; run `corpus tokenize` to mend it")
+
+
+class Span(NamedTuple):
+    """A stretch of ids from one document."""
+
+    shard: Shard
+    record: int
+    length: int
+
+
+class Pieces(NamedTuple):
+    """Stretches of ids that each lie within one shard. `owners` says which range each belongs to."""
+
+    owners: np.ndarray
+    shards: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+def counting(counts: np.ndarray) -> np.ndarray:
+    """range(count) for each count, end to end."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
+class _Maps(dict[int, memoryview]):
+    """Each shard's bytes, mapped on first use."""
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self._shards = shards
+
+    def __missing__(self, index: int) -> memoryview:
+        shard = self._shards[index]
+        if len(self) >= MOST_MAPS:
+            self.clear()
+        try:
+            self[index] = view = map_file(shard.folder / shard.file.path)
+        except FileNotFoundError:
+            shard.check(None)
+        shard.check(len(view))
+        return view
+
+
+class Stream:
+    def __init__(self, shards: Sequence[Shard], vocabulary: Vocabulary) -> None:
+        self.shards, self.vocabulary = [shard for shard in shards if shard.file.token_count], vocabulary
+        self.dtype = np.dtype(vocabulary.dtype)
+        self.starts = np.cumsum([0, *(shard.file.token_count for shard in self.shards)])
+        self.tokens = int(self.starts[-1])
+        self.documents = sum(shard.file.document_count for shard in self.shards)
+        self._places = np.array([shard.file.layout.tokens for shard in self.shards], np.int64)
+        self._maps = _Maps(self.shards)
+
+    @property
+    def identity(self) -> str:
+        return fingerprint([(shard.file.sha256, shard.file.index_sha256) for shard in self.shards])
+
+    def cut(self, starts: np.ndarray, stops: np.ndarray) -> Pieces:
+        """Cut ranges of the stream at the shards' borders."""
+        owners, shards = np.arange(len(starts)), np.searchsorted(self.starts, starts, "right") - 1
+        if (stops > self.starts[shards + 1]).any():
+            counts = np.searchsorted(self.starts, stops, "left") - shards
+            owners, shards = np.repeat(owners, counts), np.repeat(shards, counts) + counting(counts)
+            starts, stops = np.maximum(starts[owners], self.starts[shards]), stops[owners]
+            stops = np.minimum(stops, self.starts[shards + 1])
+        return Pieces(owners, shards, starts - self.starts[shards], stops - self.starts[shards])
+
+    def views(self, pieces: Pieces) -> list[memoryview]:
+        maps, places, width = self._maps, self._places[pieces.shards], self.dtype.itemsize
+        starts, stops = (places + width * pieces.starts).tolist(), (places + width * pieces.stops).tolist()
+        return [maps[shard][start:stop] for shard, start, stop in zip(pieces.shards.tolist(), starts, stops)]
+
+    def spans(self, index: int, start: int, stop: int) -> list[Span]:
+        """The documents in one piece, by the stored offsets. An EOS id may stand inside a document too."""
+        shard, data = self.shards[index], self._maps[index]
+        offsets = np.frombuffer(data, INDEX, shard.file.document_count + 1, shard.file.layout.offsets)
+        first, last = offsets.searchsorted((start, stop - 1), "right").tolist()
+        records = np.frombuffer(data, INDEX, last - first + 1, shard.file.layout.records + INDEX.itemsize * (first - 1))
+        borders = [start, *offsets[first:last].tolist(), stop]
+        return [Span(shard, record, borders[i + 1] - borders[i]) for i, record in enumerate(records.tolist())]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One split of a tokenized workspace."""
+
+    workspace: Workspace
+    manifest_sha256: str
+    stream: Stream
+
+
+def open_workspace(root: Place, split: str = "train", lock: Place | None = None) -> Prepared:
+    """It checks the manifest's hash and the files' sizes. `corpus verify` checks every byte."""
+    require_choice("split", split, SPLITS)
+    workspace = Workspace(root, lock)
+    manifest = workspace.require(TokenizeManifest)
+    if workspace.is_behind(manifest):
+        warnings.warn(f"{workspace.root} has changed since it was tokenized; run `corpus tokenize`", stacklevel=3)
+    shards = [Shard(workspace.root, file, s.name, s.source) for s in manifest.shards if (file := getattr(s, split))]
+    if not shards:
+        raise UsageError(f"{workspace.root} has no validation split; run `corpus tokenize --validation-fraction 0.01`")
+    for shard in shards:
+        try:
+            shard.check(os.stat(f"{shard.folder}/{shard.file.path}").st_size)
+        except FileNotFoundError:
+            shard.check(None)
+    return Prepared(workspace, manifest.sha256, Stream(shards, manifest.vocabulary))

@@ -1,0 +1,225 @@
+"""A raw source as an endless sequence of rows. The order is part of the stored format.
+
+Each pass permutes the files and takes them in groups of `shuffle_window`. A group deals its files' blocks in turn, and
+each `shuffle_window` of those make a window, whose rows are permuted. So a window is found from its own group's files.
+"""
+
+import threading
+import time
+import warnings
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from itertools import pairwise, zip_longest
+
+import numpy as np
+from msgspec.structs import replace
+
+from corpus_cli.core.engines import slow_engine_advice
+from corpus_cli.core.errors import CorpusError, UsageError
+from corpus_cli.core.manifest import Vocabulary
+from corpus_cli.core.settings import MIB, require
+from corpus_cli.core.tasks import Stopped, advancing
+from loader.blocks import Block, Blocks
+from loader.listing import Listing, list_source
+from loader.opening import Options
+from loader.packing import pack
+from loader.permutation import key_of, permute, shuffled
+from loader.rows import Rows, RowTable, Windows
+from loader.source import Source
+from loader.state import EndSeen, SourceState, Window
+from loader.stream import Shard, Stream
+
+THREADS = 2  # One can fetch while the other tokenizes.
+PATIENCE = 10.0
+SLOW_START = 16 * MIB  # A larger first window comes in parts of 1, 1, 2, 4... blocks, so that training starts sooner.
+
+
+class StreamedSource:
+    def __init__(self, name: str, source: Source, vocabulary: Vocabulary, options: Options) -> None:
+        self.name, self._source, self._vocabulary, self._options = name, source, vocabulary, options
+        self._blocks = Blocks(source.read, vocabulary, options)
+        self._held, self._guard, self._stop = ExitStack(), threading.Lock(), threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._working = 0
+        self._wanted: tuple[Window, bool, float] | None = None
+        self._open: tuple[Window, RowTable, np.ndarray] | None = None
+        self._adopt(self._list({}))
+        self.resume(None, None)
+        if advice := slow_engine_advice(vocabulary, options.engine):
+            warnings.warn(advice, stacklevel=1)
+
+    def _list(self, pins: dict[str, str]) -> Listing:
+        return list_source(self._source, self._options.cache.folder / "listings", self._options.network, pins)
+
+    def _adopt(self, listing: Listing) -> None:
+        self._listing, self._group = listing, lru_cache(maxsize=4)(self._deal)
+        self.state = SourceState(self.identity_of(listing), pins=listing.pins, ends={})
+
+    def identity_of(self, listing: Listing) -> dict[str, str | int]:
+        order = {"block_size": self._options.block_size, "shuffle_window": self._options.shuffle_window}
+        return {"data": listing.identity, "text_field": self._source.text_field, **order}
+
+    def listing_for(self, saved: SourceState) -> Listing:
+        return self._listing if (saved.pins or {}) == self._listing.pins else self._list(saved.pins or {})
+
+    def check_cap(self, saved: SourceState | None) -> None:
+        cap = self._source.epochs
+        is_past = cap and saved and saved.window and saved.window.epoch >= cap
+        require(not is_past, f"{self.name!r} is already past {cap} passes; to end it, give it weight=0")
+
+    def resume(self, saved: SourceState | None, listing: Listing | None) -> None:
+        if listing:
+            self._adopt(listing)
+        self.state = replace(self.state, ends=(saved and saved.ends) or {})
+        self._seen = [(saved and saved.window) or Window()]  # Every window since the start or the resume.
+
+    @property
+    def window_bytes(self) -> int:
+        rooms = sorted(map(self._blocks.room, self._listing.files))[-self._options.shuffle_window :]
+        return sum(tokens for tokens, _ in rooms) + rooms[0][1]
+
+    def _deal(self, epoch: int, group: int) -> list[list[Block]]:
+        """The windows of one group of files."""
+        files, size, seed = self._listing.files, self._options.shuffle_window, (self._options.seed, self.name, epoch)
+        places = np.arange(group * size, min((group + 1) * size, len(files)))
+        hands = []
+        for index in permute(places, len(files), key_of(*seed, "files")).tolist():
+            blocks = self._blocks.of(files[index])
+            hands.append([blocks[i] for i in shuffled(len(blocks), *seed, "blocks", index)])
+        dealt = [block for turn in zip_longest(*hands) for block in turn if block]
+        starts = {*range(0, len(dealt), size), 0, len(dealt)}
+        if (epoch, group) == (0, 0) and sum(block.size for block in dealt[:size]) > SLOW_START:
+            starts |= {2**power for power in range(size.bit_length()) if 2**power < min(size, len(dealt))}
+        return [dealt[start:stop] for start, stop in pairwise(sorted(starts))] or [[]]
+
+    def _after(self, window: Window) -> Window:
+        first_row = window.first_row + (window.rows or 0)
+        if window.index + 1 < len(self._group(window.epoch, window.group)):
+            return Window(window.epoch, window.group, window.index + 1, first_row)
+        if (window.group + 1) * self._options.shuffle_window < len(self._listing.files):
+            return Window(window.epoch, window.group + 1, 0, first_row)
+        return Window(window.epoch + 1, 0, 0, first_row)
+
+    def _enter(self, window: Window) -> tuple[Window, RowTable, np.ndarray]:
+        """Hold a window's blocks, and no others. It gives the window with its row count, its rows, and their order."""
+        if self._open and self._open[0] == window:
+            return self._open
+        options, cache = self._options, self._options.cache
+        self._open = None
+        self._held.close()
+        blocks = self._group(window.epoch, window.group)[window.index]
+        self._prefetch(window)
+        shards = []
+        for block, (folder, made) in zip(blocks, cache.hold(list(map(self._blocks.entry, blocks)), self._held)):
+            shards.append(Shard(folder, made.file, block.file.name, block.file.source))
+            cache.count("cache_misses" if folder.name in self._blocks.built else "cache_hits")
+            self._blocks.built.discard(folder.name)
+            cache.count("bad_records", made.bad_records)
+            if made.bad_records:
+                warnings.warn(f"{self._source.shown} has bad records, which are skipped; see stats()", stacklevel=1)
+        self._prefetch(window, held=True)
+        stream, length = Stream(shards, self._vocabulary), options.context_length
+        table: RowTable = pack(stream, length) if options.packing == "best_fit" else Windows(stream, length, length)
+        if options.packing == "concat":
+            cache.count("tail_tokens", tail := max(0, stream.tokens - 1 - table.count * length))
+            if tail > stream.tokens / 20:
+                warnings.warn(
+                    f"the windows of {self._source.shown} are so small that their tails, which fill no row, lose over "
+                    "5% of the tokens; raise shuffle_window or block_size, or use packing='best_fit'",
+                    stacklevel=1,
+                )
+        if window.rows not in (None, table.count):
+            raise CorpusError(f"{self._source.shown} has changed: a window has {table.count} rows, not {window.rows}")
+        order = shuffled(table.count, options.seed, self.name, window.epoch, "rows", window.group, window.index)
+        self._open = replace(window, rows=table.count), table, order
+        return self._open
+
+    def reach(self, count: int) -> None:
+        """Learn the windows that hold the first `count` rows."""
+        while (last := self._seen[-1]).first_row + (last.rows or 0) < count:
+            window = last if last.rows is None else self._after(last)
+            if window.epoch and not window.first_row:
+                raise UsageError(
+                    f"{self._source.shown} is too short for one row; raise shuffle_window, or lower context_length"
+                )
+            if window.epoch == self._source.epochs:
+                self.state = replace(self.state, ends={**(self.state.ends or {}), window.epoch: window.first_row})
+                raise EndSeen
+            self._seen[len(self._seen) - (window is last) :] = [self._enter(window)[0]]
+
+    def _holding(self, number: int) -> Window:
+        window = self._seen[bisect_right(self._seen, number, key=lambda window: window.first_row) - 1]
+        if not window.first_row <= number < window.first_row + (window.rows or 0):
+            raise UsageError(f"{self.name!r} is streamed, and has not seen that step in this run; resume from a state")
+        return window
+
+    def state_after(self, count: int) -> SourceState:
+        if not count:
+            require(not self._seen[0].first_row, f"{self.name!r} is streamed; make a new loader to start it over")
+            return self.state
+        return replace(self.state, window=self._holding(count - 1))
+
+    def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
+        groups, start = [], 0
+        while start < len(numbers):
+            self.reach(int(numbers[start]) + 1)
+            window, table, order = self._enter(self._holding(int(numbers[start])))
+            stop = int(numbers.searchsorted(window.first_row + table.count))
+            rows = table.read(order[numbers[start:stop] - window.first_row], with_spans)
+            rows.parts = list(map(bytes, rows.parts))  # The blocks may be let go before these rows are served.
+            groups.append((np.arange(start, stop), rows))
+            start = stop
+        return Rows.merge(groups)
+
+    def _upcoming(self, window: Window, held: bool) -> Iterator[Block]:
+        """The window's other blocks, or once it is held, those of the next `prefetch` whole windows."""
+        if not held:
+            yield from self._group(window.epoch, window.group)[window.index][:0:-1]
+            return
+        room, last_epoch = self._options.prefetch * self._options.shuffle_window, window.epoch + 1
+        while room > 0 and (window := self._after(window)).epoch <= last_epoch and window.epoch != self._source.epochs:
+            blocks = self._group(window.epoch, window.group)[window.index]
+            yield from blocks[:room]
+            room -= len(blocks)
+
+    def _prefetch(self, window: Window, held: bool = False) -> None:
+        """Have threads help with this window, and once it is held, build the next ones."""
+        with self._guard:
+            self._wanted = window, held, time.time()
+            self._threads = list(filter(threading.Thread.is_alive, self._threads))
+            while self._working < (THREADS if held else THREADS - 1):
+                self._working += 1
+                self._threads.append(
+                    threading.Thread(target=self._work, args=[self._stop], name="corpus-blocks", daemon=True)
+                )
+                self._threads[-1].start()
+
+    def _work(self, stop: threading.Event) -> None:
+        def check(_: int) -> None:
+            if stop.is_set():
+                raise Stopped
+
+        done = None
+        while True:
+            with self._guard:
+                if stop.is_set() or self._wanted is done or not self._wanted:
+                    self._working -= not stop.is_set()
+                    return
+                done = window, held, since = self._wanted
+            # A fault here loses nothing: the window that needs the block meets it again, and raises it.
+            with advancing(check), suppress(CorpusError, OSError, Stopped):
+                for block in self._upcoming(window, held):
+                    check(0)
+                    self._options.cache.warm(self._blocks.entry(block), since)
+
+    def close(self) -> None:
+        with self._guard:
+            self._stop.set()
+            self._stop, self._working, threads = threading.Event(), 0, self._threads
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(PATIENCE)
+        self._open = None
+        self._held.close()

@@ -1,0 +1,264 @@
+"""TokenLoader: this rank's share of one global sequence of rows."""
+
+import atexit
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from corpus_cli.core.errors import UsageError
+from corpus_cli.core.files import user_cache
+from corpus_cli.core.settings import ENGINES, Network, parse_size, require, require_choice
+from loader import answers
+from loader import state as states
+from loader.batches import Batch, BatchFormat
+from loader.cache import Cache
+from loader.opening import Options, open_sources
+from loader.order import Order, Phases, ValidationOrder, make_plan
+from loader.prefetch import Feed, ahead
+from loader.share import Share
+from loader.source import Source, whole_number
+from loader.stream import SPLITS, Place
+
+MOST_ROWS_AHEAD = 4096  # Of prepared sources, located at a time.
+TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
+
+
+class _Position(NamedTuple):
+    """What has been consumed: whole steps, and micro-batches of the next."""
+
+    step: int
+    batches: int
+    sources: dict[str, states.SourceState]
+
+
+class TokenLoader:
+    """An iterable of batches, the same on any number of GPUs. docs/loader.md describes each argument."""
+
+    def __init__(
+        self,
+        sources: Place | Source | Mapping[str, Place | Source],
+        context_length: int = 2048,
+        global_batch_size: int = 512,
+        seed: int = 0,
+        *,
+        micro_batch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        packing: str = "concat",
+        steps: int | None = None,
+        device: str | int | torch.device | None = None,
+        split: str = "train",
+        drop_last: bool = False,
+        lock: Place | None = None,
+        skip: Iterable[tuple[int, int] | range] = (),
+        phases: Phases | None = None,
+        weights_in: str = "tokens",
+        shift_labels: bool = True,
+        position_ids: bool = False,
+        document_ids: bool = False,
+        cu_seqlens: bool = False,
+        mask_across_documents: bool = False,
+        tokenizer: Place | None = None,
+        eos_token: str | None = None,
+        bos_token: str | None = None,
+        engine: str = "tokenizers",
+        cache_dir: Place | None = None,
+        cache_limit: int | str | None = None,
+        block_size: int | str = "32MiB",
+        shuffle_window: int = 4,
+        prefetch: int = 1,
+        retries: int = Network().retries,
+        timeout: float = Network().timeout,
+    ) -> None:
+        self.context_length = whole_number("context_length", context_length)
+        self._share = Share.of(global_batch_size, micro_batch_size, rank, world_size, steps, skip)
+        self.global_batch_size, self.micro_batch_size = self._share.batch_size, self._share.micro_batch_size
+        self.rank, self.world_size, self.accumulation_steps = self._share.rank, self._share.ranks, self._share.batches
+        require_choice("packing", packing, ("concat", "best_fit"))
+        require_choice("weights_in", weights_in, ("tokens", "documents"))
+        require_choice("split", split, SPLITS)
+        require_choice("engine", engine, ENGINES)
+        require(isinstance(tokenizer, str | os.PathLike | None), "tokenizer must be a Hub name, a path, or 'bytes'")
+        self._device = None if device is None else torch.device(device)
+        if self._device and self._device.type == "cuda":
+            require(torch.cuda.is_available(), f"device={device!r} needs CUDA, which this PyTorch cannot use")
+        named = _named(sources, lock)
+        self._cache = Cache(
+            Path(cache_dir or user_cache()).expanduser().resolve(),
+            None if cache_limit is None else parse_size(cache_limit),
+        )
+        options = Options(
+            *(self.context_length, packing, whole_number("seed", seed, 0), split, self._cache),
+            *(os.fspath(tokenizer) if tokenizer else None, eos_token, bos_token, engine),
+            whole_number("block_size", parse_size(block_size)),
+            whole_number("shuffle_window", shuffle_window),
+            whole_number("prefetch", prefetch, 0),
+            Network(retries, timeout),
+        )
+        opened, vocabulary = open_sources(named, options)
+        self.vocab_size, self.eos_id = vocabulary.size, vocabulary.eos_id
+        plan = make_plan(named, opened, phases or {}, weights_in, self.context_length)
+        if split == "train":
+            self._order = Order(opened, plan, self.global_batch_size)
+        else:
+            self._order = ValidationOrder(opened, plan, self.global_batch_size, self.context_length + 1, drop_last)
+        require(
+            self._order.steps != 0, "the data is too short for one batch; lower global_batch_size or context_length"
+        )
+        self._cache.check_room(sum(source.window_bytes for source in self._order.streamed.values()))
+        extras = shift_labels, position_ids, document_ids, cu_seqlens, mask_across_documents
+        self._format = BatchFormat(self.context_length, self.micro_batch_size, vocabulary.dtype, *map(bool, extras))
+        self._settings: dict[str, str | int] = {
+            "seed": options.seed,
+            "context_length": self.context_length,
+            "global_batch_size": self.global_batch_size,
+            "packing": packing,
+            "split": split,
+            "tokenizer": vocabulary.identity[:32],
+        }
+        self._feed: Feed[_Position] | None = None
+        self._position = _Position(0, 0, self._order.source_states(0))
+        self._batches, self._first_wait, self._waited = 0, 0.0, 0.0
+
+    @property
+    def step(self) -> int:
+        """The step that the next batch belongs to."""
+        return next(iter(self._share.steps_from(self._position.step, 1, None)), self._position.step)
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in the whole run."""
+        count = self._share.count(self._order.steps)
+        if count is None:
+            raise TypeError("this TokenLoader has no known end; give it steps=")
+        return count * self.accumulation_steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Goes on from where the loader stands. The validation split starts over each time."""
+        require(
+            not torch.utils.data.get_worker_info(), "each worker would repeat the data; use no DataLoader around it"
+        )
+        try:
+            while True:
+                started = time.perf_counter()
+                item = next(self._feed or self._start(), None)
+                if item is None:
+                    return
+                batch, self._position = item
+                if self._batches:
+                    self._waited += time.perf_counter() - started
+                else:
+                    self._first_wait = time.perf_counter() - started
+                self._batches += 1
+                yield batch
+        finally:
+            self.close()
+            if isinstance(self._order, ValidationOrder):
+                self.seek(0)
+
+    def _start(self) -> Feed[_Position]:
+        self._feed = self._produce(self._position)
+        if self._device or self._order.streamed:
+            depth = max(2, min(256, TOKENS_AHEAD // (self.micro_batch_size * self.context_length)))
+            self._feed = ahead(self._feed, depth, self._device)
+            atexit.register(self.close)
+        return self._feed
+
+    def _produce(self, position: _Position) -> Feed[_Position]:
+        order, share, count = self._order, self._share, 1
+        step, served, sources = position
+        while steps := share.steps_from(step, count, order.steps):
+            try:
+                rows = order.read(share.rows(steps), self._format.needs_spans)
+                order.follow(steps[-1] + 1)
+            except states.EndSeen:
+                order.deal()
+                continue
+            after = order.source_states(steps[-1] + 1)
+            for index, batch in enumerate(self._format.batches(rows)):
+                if index >= served:
+                    done, begun = divmod(index + 1, share.batches)
+                    yield batch, _Position(steps[0] + done, begun, sources if begun else after)
+            step, served, sources = steps[-1] + 1, 0, after
+            if not order.streamed:  # A stream must not wait for data that the trainer does not need yet.
+                count = min(4 * count, max(1, MOST_ROWS_AHEAD * share.ranks // share.batch_size))
+
+    def close(self) -> None:
+        """Stop the background work and let go of cached blocks. Leaving a `for` loop does this too."""
+        if feed := self._feed:
+            self._feed = None
+            feed.close()
+            atexit.unregister(self.close)
+        for source in self._order.streamed.values():
+            source.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole steps consumed, the same on every rank. A step that was begun is served again on resuming."""
+        step, _, sources = self._position
+        return states.dump(states.State(states.VERSION, step, self._settings, sources, self._order.plans))
+
+    def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
+        """Go on from a state. `remix=True` accepts other weights, phases, caps or sources from its step on."""
+        saved = states.parse(state)
+        if faults := states.differences(saved.settings, self._settings):
+            raise UsageError(f"the state is from another run: {'; '.join(faults)}")
+        self.close()
+        self._order.resume(saved, remix)
+        self.seek(saved.step)
+
+    def _check_step(self, step: int, needs: int) -> int:
+        step, end = whole_number("step", step, 0), self._order.steps
+        require(end is None or step + needs <= end, f"there is no step {step:,}: the data ends after {end} steps")
+        return step
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next one, in constant time. A streamed source can go only where it has been."""
+        step = self._check_step(step, 0)
+        self.close()
+        self._position = _Position(step, 0, self._order.source_states(step))
+
+    def plan(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
+        """For each source over the first `steps` steps: rows, tokens, passes, runs_out_at and capped_at."""
+        ends = [
+            whole_number("steps", end, 0)
+            for end in (self._share.end if steps is None else steps, self._order.steps)
+            if end is not None
+        ]
+        require(ends, "this TokenLoader has no end; call plan(steps)")
+        require(not isinstance(self._order, ValidationOrder), "the validation split has no plan: it is read once")
+        return answers.plan(self._order, min(ends), self.context_length)
+
+    def provenance(self, step: int) -> list[dict[str, Any]]:
+        """Each stretch of a document in the step's global batch: row, start, tokens, source, url, record, document."""
+        step = self._check_step(step, 1)
+        if self._order.streamed:
+            self.close()
+            self._order.source_states(step + 1)  # It refuses a step that is unseen.
+        try:
+            return answers.provenance(self._order, step, self.context_length)
+        finally:
+            if self._order.streamed:
+                self.close()
+
+    def stats(self) -> dict[str, float]:
+        """This process's waits and its use of the cache."""
+        waits = {"first_batch_seconds": self._first_wait, "wait_seconds": self._waited}
+        return {"batches": self._batches, **waits, **self._cache.counts}
+
+
+def _named(sources: Any, lock: Place | None) -> dict[str, Source]:
+    require(not isinstance(sources, list | tuple), "name the sources, as in {'web': Source(...), 'code': Source(...)}")
+    given = sources if isinstance(sources, Mapping) else {"data": sources}
+    require(
+        given and all(isinstance(name, str) for name in given), "sources needs at least one entry, named by a string"
+    )
+    require(lock is None or len(given) == 1, "a lock pins one workspace; give each Source its own lock=")
+    named = {name: source if isinstance(source, Source) else Source(source) for name, source in sorted(given.items())}
+    return {name: replace(source, lock=lock or source.lock) for name, source in named.items()}

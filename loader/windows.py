@@ -1,0 +1,182 @@
+"""The map-style loader: every window of one stream, and a torch DataLoader over them."""
+
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from corpus_cli.core.errors import CorpusError, UsageError
+from corpus_cli.core.settings import require
+from loader.batches import inputs_and_targets
+from loader.permutation import key_of, permute
+from loader.rows import Windows, count_windows
+from loader.source import whole_number
+from loader.stream import Place, open_workspace
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+CHUNK = 4096  # Windows that are shuffled and located at a time.
+
+
+class _Gathered(Sequence[Pair]):
+    """A batch that is already stacked. To any other collate function it is the list of pairs that it expects."""
+
+    def __init__(self, pair: Pair) -> None:
+        self.pair = pair
+
+    def __len__(self) -> int:
+        return len(self.pair[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.pair[0][index], self.pair[1][index]
+
+
+def _collate(batch: _Gathered) -> Pair:
+    return batch.pair
+
+
+class SlidingWindowDataset(Dataset[Pair]):
+    """Windows of `context_length` ids and their targets, from a tokenized workspace or a 1-D array of ids."""
+
+    def __init__(
+        self,
+        data: Place | Any,
+        context_length: int = 2048,
+        stride: int | None = None,
+        *,
+        split: str = "train",
+        lock: Place | None = None,
+    ) -> None:
+        self.context_length = whole_number("context_length", context_length)
+        self.stride = self.context_length if stride is None else whole_number("stride", stride)
+        self.split = split
+        self._ids: np.ndarray | None = None
+        self._windows: Windows | None = None
+        if isinstance(data, str | os.PathLike):
+            prepared = open_workspace(data, split, lock)
+            self.name, self.manifest_sha256 = str(prepared.workspace.root), prepared.manifest_sha256
+            self.vocab_size, self.eos_id = prepared.stream.vocabulary.size, prepared.stream.vocabulary.eos_id
+            self.token_count, self._dtype = prepared.stream.tokens, prepared.stream.dtype
+            self._windows = Windows(prepared.stream, self.context_length, self.stride)
+        else:
+            ids = data if isinstance(data, np.memmap) else np.asarray(data)
+            require(ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "data must be a 1-D array of integers")
+            require(split == "train" and lock is None, "split and lock apply to a workspace, not to an array")
+            self.name, self._ids, self.token_count = "the array", ids, len(ids)
+
+    @staticmethod
+    def count_windows(N: int, T: int, stride: int | None = None) -> int:
+        return count_windows(N, whole_number("T", T), T if stride is None else whole_number("stride", stride))
+
+    def __len__(self) -> int:
+        return count_windows(self.token_count, self.context_length, self.stride)
+
+    def __getitem__(self, index: int) -> Pair:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int] | np.ndarray) -> _Gathered:
+        chosen, count = np.asarray(indices, np.int64), len(self)
+        if chosen.min() < -count or chosen.max() >= count:
+            raise IndexError(f"there are only {count:,} windows")
+        return _Gathered(next(self.gather(chosen % count, len(chosen))))
+
+    def gather(self, indices: np.ndarray, batch_size: int) -> Iterator[Pair]:
+        """These windows in batches. They are located together, and each batch is then one copy."""
+        width, firsts = self.context_length + 1, range(0, len(indices), batch_size)
+        if self._ids is not None:
+            view = sliding_window_view(self._ids, width)[:: self.stride]
+            yield from (inputs_and_targets(view[indices[first : first + batch_size]]) for first in firsts)
+            return
+        rows = (self._windows or self._reopen()).read(indices, with_spans=False)
+        borders = [0, *np.add.reduceat(rows.counts, firsts).cumsum().tolist()]
+        for start, stop in pairwise(borders):
+            yield inputs_and_targets(np.frombuffer(b"".join(rows.parts[start:stop]), self._dtype).reshape(-1, width))
+
+    def _reopen(self) -> Windows:
+        prepared = open_workspace(self.name, self.split)
+        if prepared.manifest_sha256 != self.manifest_sha256:
+            raise CorpusError(f"{self.name} was tokenized anew since this dataset was made; make the dataset again")
+        self._windows = Windows(prepared.stream, self.context_length, self.stride)
+        return self._windows
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, ids = self.__dict__ | {"_windows": None}, self._ids
+        if isinstance(ids, np.memmap) and ids.filename and not isinstance(ids.base, np.ndarray) and ids.mode != "c":
+            state["_ids"] = (ids.filename, ids.dtype, "r", ids.offset, ids.shape)  # Pickling a map would copy its data.
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_ids": np.memmap(*state["_ids"])} if isinstance(state["_ids"], tuple) else state
+
+
+class _Batches(Sampler[list[int]]):
+    """One epoch's batches of indices."""
+
+    def __init__(self, size: int, batch_size: int, drop_last: bool, key: int | None) -> None:
+        self.size, self.batch_size, self.drop_last, self._key = size, batch_size, drop_last, key
+
+    def __len__(self) -> int:
+        return self.size // self.batch_size if self.drop_last else -(-self.size // self.batch_size)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        stop, step = min(self.size, len(self) * self.batch_size), max(1, CHUNK // self.batch_size) * self.batch_size
+        for start in range(0, stop, step):
+            indices = np.arange(start, min(start + step, stop))
+            yield indices if self._key is None else permute(indices, self.size, self._key)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for chunk in self.chunks():
+            yield from (
+                chunk[first : first + self.batch_size].tolist() for first in range(0, len(chunk), self.batch_size)
+            )
+
+
+class _Loader(DataLoader[Pair]):
+    """Without workers, pinning or a collate function, DataLoader's own loop costs as much as the gather."""
+
+    def __iter__(self) -> Any:
+        dataset, batches = self.dataset, self.batch_sampler
+        plain = not (self.num_workers or self.pin_memory) and self.collate_fn is _collate
+        if plain and isinstance(dataset, SlidingWindowDataset) and isinstance(batches, _Batches):
+            return (pair for chunk in batches.chunks() for pair in dataset.gather(chunk, batches.batch_size))
+        return super().__iter__()
+
+
+def make_dataloader(
+    dataset: SlidingWindowDataset,
+    batch_size: int = 32,
+    base_seed: int = 0,
+    epoch: int = 0,
+    shuffle: bool | None = None,
+    drop_last: bool | None = None,
+    **arguments: Any,
+) -> DataLoader[Pair]:
+    """A DataLoader of (inputs, targets), in the order that `base_seed + epoch` gives.
+
+    `shuffle` and `drop_last` default to True, but to False for the validation split. Other arguments are passed on.
+    """
+    require(isinstance(dataset, SlidingWindowDataset), "dataset must be a SlidingWindowDataset")
+    batch_size, is_train = whole_number("batch_size", batch_size), dataset.split == "train"
+    drop_last = is_train if drop_last is None else drop_last
+    needed = batch_size if drop_last else 1
+    if len(dataset) < needed:
+        raise UsageError(
+            f"{dataset.name} is too short for one batch: its {dataset.token_count:,} tokens give {len(dataset):,} "
+            f"windows of {dataset.context_length:,}, and a batch needs {needed:,}; lower batch_size or context_length"
+        )
+    arguments["collate_fn"] = arguments.get("collate_fn") or _collate
+    if arguments.get("batch_sampler") is not None:
+        return _Loader(dataset, **arguments)
+    if arguments.get("sampler") is not None:
+        return _Loader(dataset, batch_size, shuffle, drop_last=drop_last, **arguments)
+    shuffles = is_train if shuffle is None else shuffle
+    key = key_of(operator.index(base_seed) + operator.index(epoch)) if shuffles else None
+    arguments["batch_sampler"] = _Batches(len(dataset), batch_size, drop_last, key)
+    loader = _Loader(dataset, **arguments)
+    vars(loader).update(batch_size=batch_size, drop_last=drop_last)  # DataLoader blanks these beside a batch sampler.
+    return loader

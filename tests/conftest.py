@@ -1,0 +1,33 @@
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.servers.hub import Hub
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """One cache for the whole run, so that kernels compile once and nothing lands in the user's."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if base.name.startswith("popen-") else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CORPUS_CACHE", str(shared / "cache"))
+        for name in ("CORPUS_DIR", "RANK", "WORLD_SIZE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """The folder of GPT-2's tokenizer.json and configs."""
+    return snapshot_download("openai-community/gpt2", allow_patterns=["tokenizer*.json", "config.json"])
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A loopback Hub that this process and its children use, with no login."""
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "hf-token"))
+        for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        yield server
