@@ -64,6 +64,8 @@ def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Option
     if options.tokenizer:
         used["the tokenizer argument"] = _named_vocabulary(options, first.stream.vocabulary if first else None)
     require(used, "a raw source needs a tokenizer, as in tokenizer='openai-community/gpt2'; is this a workspace?")
+    names_tokens = options.eos_token or options.bos_token
+    require(options.tokenizer or not names_tokens, "eos_token and bos_token go with tokenizer=; a workspace has its own")
     (name, vocabulary), *others = used.items()
     for other_name, other in others:
         if other.identity != vocabulary.identity:

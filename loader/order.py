@@ -28,7 +28,8 @@ def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, uni
         else:
             require(unit == "tokens", f"{name!r} is streamed, so its documents are uncounted; weigh by tokens")
     weights, changes = {name: float(source.weight) for name, source in sources.items()}, []
-    require(isinstance(phases, Mapping), "phases must map steps to weights, as in {1000: {'web': 0.5}}")
+    is_nested = isinstance(phases, Mapping) and all(isinstance(changed, Mapping) for changed in phases.values())
+    require(is_nested, "phases must map steps to weights, as in {1000: {'web': 0.5}}")
     for step, changed in sorted(
         {0: {}, **{whole_number("a phase's step", s, 0): w for s, w in phases.items()}}.items()
     ):
@@ -99,6 +100,10 @@ class Order:
             faults += states.differences(saved.identity, identity, f" of source {name!r}")
         if faults:
             raise UsageError(f"the state is from another run: {'; '.join(faults)}. Give other data another name")
+        dropped = {saved.identity["data"]: name for name, saved in state.sources.items() if name not in self.sources}
+        for name in sorted(self.sources.keys() - state.sources.keys()):
+            if old := dropped.get(self.sources[name].state.identity["data"]):
+                raise UsageError(f"the state knows {name!r} as {old!r}; keep that name, or its rows would come again")
         last = state.plans[-1]
         is_new = replace(last, step=0) != self._plan
         if is_new and not remix:

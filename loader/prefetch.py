@@ -66,7 +66,7 @@ def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
                     if isinstance(value, torch.Tensor):
                         value.record_stream(current)  # Its memory must not be reused while training reads it.
             yield batch, position
-        if item:
+        if item is not None:
             raise item
     finally:
         stop.set()

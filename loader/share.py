@@ -28,6 +28,20 @@ def _rank_and_ranks(rank: int | None, ranks: int | None) -> tuple[int, int]:
     return rank, ranks
 
 
+def _merged(skip: Iterable[tuple[int, int] | range]) -> list[range]:
+    usage = "skip must list ranges of steps with the stop left out, as in [(1000, 1010)]"
+    require(isinstance(skip, Iterable), usage)
+    pairs = [(entry.start, entry.stop) if isinstance(entry, range) and entry.step == 1 else entry for entry in skip]
+    require(all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs), usage)
+    merged: list[range] = []
+    for start, stop in sorted([whole_number("a step in skip", step, 0) for step in pair] for pair in pairs):
+        require(start < stop, usage)
+        if merged and start <= merged[-1].stop:
+            start, stop = merged[-1].start, max(stop, merged.pop().stop)
+        merged.append(range(start, stop))
+    return merged
+
+
 @dataclass(frozen=True)
 class Share:
     batch_size: int
@@ -51,17 +65,8 @@ class Share:
         rows = batch_size // ranks
         micro = rows if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
         require(rows % micro == 0, f"micro_batch_size {micro} must divide a rank's {rows} rows of global_batch_size")
-        pairs = [(entry.start, entry.stop) if isinstance(entry, range) and entry.step == 1 else entry for entry in skip]
-        is_pairs = all(isinstance(pair, tuple | list) and len(pair) == 2 and pair[0] < pair[1] for pair in pairs)
-        require(is_pairs, "skip must list ranges of steps with the stop left out, as in [(1000, 1010)]")
-        skipped: list[range] = []
-        for start, stop in sorted(tuple(whole_number("a step in skip", step, 0) for step in pair) for pair in pairs):
-            if skipped and start <= skipped[-1].stop:
-                start, stop = skipped[-1].start, max(stop, skipped.pop().stop)
-            skipped.append(range(start, stop))
-        return Share(
-            batch_size, micro, rank, ranks, None if steps is None else whole_number("steps", steps, 0), skipped
-        )
+        end = None if steps is None else whole_number("steps", steps, 0)
+        return Share(batch_size, micro, rank, ranks, end, _merged(skip or ()))
 
     @property
     def batches(self) -> int:

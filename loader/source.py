@@ -44,7 +44,9 @@ class Source:
     allow_partial: bool = False
 
     def __post_init__(self) -> None:
-        require(self.places, "a Source needs a path or a URL")
+        paths = self.path if isinstance(self.path, list | tuple) else [self.path]
+        is_paths = paths and all(path and isinstance(path, str | os.PathLike) for path in paths)
+        require(is_paths, "a source must be a path, a URL or a list of them, as in Source('data/web', weight=0.7)")
         weight_of("weight", self.weight)
         require_choice("on_exhausted", self.on_exhausted, ("repeat", "stop", "redistribute"))
         if self.max_epochs is not None:

@@ -122,6 +122,7 @@ class TokenLoader:
             "tokenizer": vocabulary.identity[:32],
         }
         self._feed: Feed[_Position] | None = None
+        self._loop: object = None  # Marks the newest iterator, until it ends.
         self._position = _Position(0, 0, self._order.source_states(0))
         self._batches, self._first_wait, self._waited = 0, 0.0, 0.0
 
@@ -145,6 +146,10 @@ class TokenLoader:
         require(
             not torch.utils.data.get_worker_info(), "each worker would repeat the data; use no DataLoader around it"
         )
+        restarts = isinstance(self._order, ValidationOrder)
+        if restarts and self._loop:
+            self.seek(0)
+        self._loop = loop = object()
         try:
             while True:
                 started = time.perf_counter()
@@ -159,9 +164,11 @@ class TokenLoader:
                 self._batches += 1
                 yield batch
         finally:
-            self.close()
-            if isinstance(self._order, ValidationOrder):
-                self.seek(0)
+            if self._loop in (loop, None):  # An abandoned iterator may be collected in the middle of a newer loop.
+                self._loop = None
+                self.close()
+                if restarts:
+                    self.seek(0)
 
     def _start(self) -> Feed[_Position]:
         self._feed = self._produce(self._position)
@@ -185,7 +192,8 @@ class TokenLoader:
             for index, batch in enumerate(self._format.batches(rows)):
                 if index >= served:
                     done, begun = divmod(index + 1, share.batches)
-                    yield batch, _Position(steps[0] + done, begun, sources if begun else after)
+                    # `sources` belongs to `step`, which lies before any skipped steps.
+                    yield batch, _Position(steps[0] + done if done else step, begun, sources if begun else after)
             step, served, sources = steps[-1] + 1, 0, after
             if not order.streamed:  # A stream must not wait for data that the trainer does not need yet.
                 count = min(4 * count, max(1, MOST_ROWS_AHEAD * share.ranks // share.batch_size))
