@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from corpus_cli.core.manifest import DedupManifest, TokenizeManifest
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.tasks import Progress, Step
 
 if TYPE_CHECKING:
     from corpus_cli.stages.audit import Explanation
+    from corpus_cli.stages.dedup import Deduplicated
     from corpus_cli.stages.status import Status
+    from corpus_cli.stages.tokenize import Tokenized
 
 LOG_SECONDS, DRAW_SECONDS = 10.0, 0.1
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -81,6 +84,9 @@ def progress() -> Iterator[Progress]:
     def report(event: Step | str) -> None:
         nonlocal current, started, shown, updated
         if isinstance(event, str):
+            if current and current.total and current.done >= current.total:  # Its last line comes before the news.
+                draw(last=True)
+                current = None
             if bars:
                 bars.console.print(plain(event), markup=False, highlight=False, emoji=False, soft_wrap=True)
             else:
@@ -101,6 +107,33 @@ def progress() -> Iterator[Progress]:
     finally:
         if bars:
             bars.stop()
+
+
+def _skipped(manifest: DedupManifest | TokenizeManifest) -> tuple[dict[str, int], str]:
+    counts = {name: sum(getattr(shard.counts, name) for shard in manifest.shards) for name in ("bad", "blank")}
+    text = "\nSkipped {bad:,} bad and {blank:,} blank records, listed in manifests/skipped.csv.".format(**counts)
+    return counts, text if any(counts.values()) else ""
+
+
+def dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:
+    manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
+    summary = {
+        "documents": manifest.documents,
+        "kept": manifest.documents - manifest.removed,
+        "removed": manifest.removed,
+    }
+    text = "Kept {kept:,} of {documents:,} documents; removed {removed:,}, listed in manifests/tombstones.csv."
+    more = {"shards_signed": done.shards_signed, "manifest_sha256": manifest.sha256}
+    return summary | skipped | more, text.format(**summary) + note
+
+
+def tokenize_result(done: "Tokenized") -> tuple[dict[str, Any], str]:
+    manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
+    summary = {"documents": manifest.documents, "tokens": manifest.tokens, "eos_id": manifest.vocabulary.eos_id}
+    summary["validation_documents"] = sum(file.document_count for file in manifest.files("validation"))
+    text = "Tokenized {documents:,} documents into {tokens:,} tokens.".format(**summary)
+    more = {"shards_tokenized": done.shards_tokenized, "manifest_sha256": manifest.sha256}
+    return summary | skipped | more, text + (note if manifest.skipped else "")
 
 
 def status_text(status: "Status") -> str:

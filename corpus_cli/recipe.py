@@ -18,6 +18,7 @@ from corpus_cli.core.settings import (
     ReadSettings,
     TokenizeSettings,
     parse_size,
+    require,
 )
 from corpus_cli.core.vocabulary import absolute
 from corpus_cli.stages.build import Recipe
@@ -31,21 +32,26 @@ _KEYS = {
 }
 
 
+_RUN_FLAGS = ("dir", "workers", "executor", "ray_address", "lock")  # They say how to build, not what.
+
+
+def _misplaced(key: str) -> str | None:
+    if key in _RUN_FLAGS:
+        return f"give it to `corpus build` as --{key.replace('_', '-')}"
+    return next((f"it belongs under [{stage}]" for stage, keys in _KEYS.items() if key in keys), None)
+
+
 def _table(name: str, table: object) -> dict[str, Any]:
-    key = name.replace("-", "_")
     if name not in _KEYS:
-        home = next((stage for stage, keys in _KEYS.items() if key in keys), None)
-        raise UsageError(f"{name!r} belongs under [{home}]" if home else f"no [{name}]; {suggestion(name, _KEYS)}")
+        raise UsageError(f"{name!r} is no table; {_misplaced(name.replace('-', '_')) or suggestion(name, _KEYS)}")
     if not isinstance(table, dict):
         raise UsageError(f"{name} must be a table, headed [{name}]")
     values: dict[str, Any] = {}
     for typed, value in table.items():
         key = typed.replace("-", "_")
         if key not in _KEYS[name]:
-            home = next((stage for stage, keys in _KEYS.items() if key in keys), None)
             flags = [known.replace("_", "-") if "_" not in typed else known for known in _KEYS[name]]
-            fix = f"it belongs under [{home}]" if home else suggestion(typed, flags)
-            raise UsageError(f"[{name}] has no key {typed!r}; {fix}")
+            raise UsageError(f"[{name}] has no key {typed!r}; {_misplaced(key) or suggestion(typed, flags)}")
         if key in values:
             raise UsageError(f"[{name}] has {typed!r} twice, in two spellings; keep one")
         if key in ("sources", "decontaminate") and isinstance(value, str):
@@ -63,6 +69,7 @@ def _convert(name: str, values: dict[str, Any], kind: type[S]) -> S:
 
 def _parse(text: str, folder: Path) -> Recipe:
     def beside(place: str) -> str:
+        require(place.strip(), "a path is empty; fill it in, or take it out")
         return place if scheme_of(place) or place == "-" else os.path.join(folder, os.path.expanduser(place))
 
     tables = {name: _table(name, table) for name, table in tomllib.loads(text).items()}
@@ -91,16 +98,18 @@ def _parse(text: str, folder: Path) -> Recipe:
 
 def read_recipe(path: str | os.PathLike[str]) -> Recipe:
     """Relative paths in a recipe lead from its own folder. What it leaves out has its default."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if not path.is_file():
         raise UsageError(f"there is no recipe at {path}")
     if path.stat().st_size > 16 * MIB:
         raise UsageError(f"{path} is over 16 MiB, too large for a recipe; put long lists in a .txt file")
     try:
-        return _parse(path.read_text("utf-8-sig"), path.resolve().parent)
+        return _parse(text := path.read_text("utf-8-sig"), path.resolve().parent)
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = ": " + ascii(text.split("\n")[int(place[1]) - 1][:120]) if place else ""  # Shows a no-break space.
+        raise UsageError(f"{path} is not valid TOML: {error}{line}") from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None

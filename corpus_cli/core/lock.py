@@ -18,7 +18,7 @@ from corpus_cli.core.manifest import (
     TokenizeManifest,
     check_version,
 )
-from corpus_cli.core.settings import DedupSettings, ReadSettings, TokenizeSettings
+from corpus_cli.core.settings import DedupSettings, ReadSettings, Settings, TokenizeSettings
 
 VERSION = 1
 
@@ -28,8 +28,16 @@ class LockedShard(Struct, frozen=True, forbid_unknown_fields=True):
     sha256: str
 
 
+def _refuse(stage: str, differences: list[str]) -> None:
+    if differences:
+        raise CorpusError(
+            f"{stage} differs from the lock: {some(differences)}. Rebuild with `corpus build --lock FILE`,"
+            " or, if the change is meant, work without the lock and run `corpus pin` again"
+        )
+
+
 class Lock(Struct, frozen=True, forbid_unknown_fields=True):
-    """In memory its local paths are absolute. In its file they start with ./ or ../ and lead from the file."""
+    """In memory its local paths are absolute. In its file those that start with ./ or ../ lead from the file."""
 
     version: int
     manifests: dict[str, str]
@@ -42,25 +50,27 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True):
 
     def check(self, manifest: Manifest) -> None:
         """Refuse a manifest that is not the locked one, and say what differs."""
-        locked = self.manifests.get(manifest.stage)
-        differences = self._differences(manifest)
-        if differences or locked != manifest.sha256:
-            differences = differences or [f"its hash is {manifest.sha256[:12]}, not {str(locked)[:12]}"]
-            raise CorpusError(
-                f"{manifest.stage} differs from the lock: {some(differences)}. Rebuild with `corpus build --lock FILE`,"
-                " or, if the change is meant, work without the lock and run `corpus pin` again"
-            )
-
-    def _differences(self, manifest: Manifest) -> list[str]:
         assert isinstance(manifest, DownloadManifest | DedupManifest | TokenizeManifest)
-        settings = getattr(self, manifest.stage)
-        if settings is None:
-            return ["the lock was made without dedup"]
-        differences = [
-            f"{name} is {value!r}, not {getattr(settings, name)!r}"
-            for name, value in asdict(manifest.settings).items()
-            if name not in CIRCUMSTANCES and value != getattr(settings, name)
-        ]
+        stage, locked = manifest.stage, self.manifests.get(manifest.stage)
+        self.check_settings(stage, manifest.settings)
+        _refuse(stage, self._differences(manifest))
+        if manifest.parent and manifest.parent not in self.manifests.values():
+            _refuse(stage, ["it was made from another download or other verdicts"])
+        if manifest.sha256 != locked:
+            _refuse(stage, [f"its hash is {manifest.sha256[:12]}, not {str(locked)[:12]}"])
+
+    def check_settings(self, stage: str, settings: Settings | None) -> None:
+        """Refuse settings that cannot give the locked manifest. None stands for a stage that is left out."""
+        locked = getattr(self, stage)
+        if settings and locked:
+            shaping = {name: value for name, value in asdict(settings).items() if name not in CIRCUMSTANCES}
+            other = [name for name, value in shaping.items() if value != getattr(locked, name)]
+            _refuse(stage, [f"{name} is {shaping[name]!r}, not {getattr(locked, name)!r}" for name in other])
+        elif settings or locked:
+            _refuse(stage, [f"the lock was made {'with' if locked else 'without'} {stage}"])
+
+    def _differences(self, manifest: DownloadManifest | DedupManifest | TokenizeManifest) -> list[str]:
+        differences = []
         if isinstance(manifest, DownloadManifest):
             if len(manifest.shards) != len(self.shards):
                 differences.append(f"there are {len(manifest.shards)} shards, not {len(self.shards)}")
@@ -75,7 +85,8 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True):
 
     def _moved(self, folder: Path, to_file: bool) -> "Lock":
         def move(place: str) -> str:
-            if to_file and place.startswith("/"):
+            # A path that shares no folder with the lock, such as a mount, does not move with the checkout.
+            if to_file and place.startswith("/") and os.path.commonpath([place, folder]) != "/":
                 place = os.path.relpath(place, folder)
                 return place if place.startswith("../") else f"./{place}"
             return os.path.normpath(folder / place) if not to_file and place.startswith(("./", "../")) else place
@@ -93,12 +104,12 @@ def write_lock(path: Path, lock: Lock) -> None:
 
 
 def read_lock(path: str | os.PathLike[str]) -> Lock:
-    path = Path(path)
+    path = Path(path).expanduser()
     try:
         fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
         check_version(path, fields.get("version"), VERSION)
         return msgspec.convert(fields, Lock)._moved(path.resolve().parent, to_file=False)
     except FileNotFoundError:
         raise CorpusError(f"there is no lock at {path}; write one with `corpus pin`") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorpusError(f"{path} is not a valid lock ({error}); take it from git again, or `corpus pin`") from None

@@ -186,6 +186,11 @@ def _content(value: Any) -> Any:
     return [_content(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _name(stage: str, fields: dict[str, Any]) -> str:
+    hashed = {key: value for key, value in fields.items() if key not in ("sha256", "checksum", "libraries")}
+    return fingerprint(stage, _content(hashed))
+
+
 def _checksum(fields: dict[str, Any]) -> str:
     return fingerprint({key: value for key, value in fields.items() if key not in ("checksum", "libraries")})
 
@@ -195,8 +200,7 @@ def seal(manifest: M) -> M:
     # Through the types and back, so that a threshold given as 1 is hashed as 1.0.
     manifest = msgspec.convert(msgspec.to_builtins(manifest), type(manifest))
     fields = msgspec.to_builtins(manifest)
-    del fields["sha256"], fields["checksum"], fields["libraries"]
-    fields["sha256"] = fingerprint(manifest.stage, _content(fields))
+    fields["sha256"] = _name(manifest.stage, fields)
     return replace(manifest, sha256=fields["sha256"], checksum=_checksum(fields))
 
 
@@ -209,7 +213,7 @@ def load(path: Path, kind: type[M]) -> M:
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
         check_version(path, fields.get("version"), VERSION)
-        if fields.get("checksum") == _checksum(fields):
+        if fields.get("checksum") == _checksum(fields) and fields.get("sha256") == _name(kind.stage, fields):
             return msgspec.convert(fields, kind)
     except (msgspec.DecodeError, UnicodeDecodeError):
         pass

@@ -29,6 +29,10 @@ def build(
     progress: Progress = silent,
     download_executor: Executor | None = None,
 ) -> Tokenized:
+    if lock := workspace.lock:  # Before the hours of work that would end in the same refusal.
+        lock.check_settings("download", recipe.download.read)
+        lock.check_settings("dedup", recipe.dedup if recipe.download.dedup else None)
+        lock.check_settings("tokenize", recipe.tokenize)
     with workspace.writing():
         download(workspace, recipe.download, download_executor or executor, progress)
         if recipe.download.dedup:

@@ -15,7 +15,8 @@ def unnamed_files(workspace: Workspace) -> list[Path]:
     named: set[Path] = set()
     for shard in download.shards:
         path = workspace.root / shard.path
-        named |= {path, path.resolve(), workspace.raw / ".receipts" / f"{path.name}.json", Path(shard.source)}
+        named |= {path, path.resolve(), Path(shard.source)}
+        named |= {workspace.raw / ".receipts" / f"{path.name}{suffix}" for suffix in (".json", ".lock")}
         if dedup:
             key = workspace.dedup / "signatures" / signature_key(shard, download.settings, dedup.settings)
             named |= {key.with_suffix(suffix) for suffix in (".json", ".minhash", ".documents", ".skipped")}

@@ -73,4 +73,6 @@ def ledger(chain: Chain) -> dict[str, int]:
 def status(workspace: Workspace) -> Status:
     chain, stages = survey(workspace)
     waiting = [name for name, stage in stages.items() if stage.state not in ("current", "off")]
-    return Status(stages, ledger(chain), f"corpus {waiting[0]}" if waiting else None)
+    # Without its sources, `download` would go back to those of the last download that finished.
+    following = waiting and f"corpus {waiting[0]}{' SOURCE...' * (waiting[0] == 'download')}"
+    return Status(stages, ledger(chain), following or None)

@@ -1,5 +1,6 @@
 """Write the data set in the forms that other tools read."""
 
+import os
 from pathlib import Path
 
 from corpus_cli.core.errors import CorpusError, some
@@ -31,14 +32,21 @@ def export(
 
         manifest = workspace.tokenized()
         names = {"train": "train", "validation": "val" if format == "nanogpt" else "validation"}
-        splits = {split: out / f"{name}.bin" for split, name in names.items() if manifest.files(split)}
+        # An empty file cannot be memory-mapped, which is how both trainers open theirs.
+        splits = {
+            split: out / f"{name}.bin"
+            for split, name in names.items()
+            if any(file.document_count for file in manifest.files(split))
+        }
+        if "train" not in splits:
+            raise CorpusError("no document was kept for training, so there is nothing to export; see `corpus status`")
         _clear_way(out, list(splits.values()), ".bin")
         return ids.export_ids(workspace, manifest, splits, format == "megatron", progress)
 
     shards = kept_shards(workspace, download, workspace.judged(download))
     digits = max(5, len(str(len(shards))))
     paths = [out / f"part-{index:0{digits}}{SUFFIXES[format]}" for index in range(len(shards))]
-    if any(str(path) == shard.raw.source for path in paths[:1] for shard in shards):
+    if {os.path.realpath(shard.raw.source) for shard in shards} & set(map(str, paths)):
         raise CorpusError(f"{out} holds this workspace's own sources; choose another --out")
     _clear_way(out, paths, SUFFIXES[format])
     if format == "jsonl":

@@ -46,8 +46,8 @@ def export_ids(
             f"nanoGPT reads 16-bit ids, and {manifest.vocabulary.source} has {manifest.vocabulary.size:,} tokens; "
             "use --format megatron, whose .bin is the same stream in 32 bits"
         )
-    if not indexed and "validation" not in splits:
-        progress("There is no val.bin; to get one, run `corpus tokenize --validation-fraction 0.005` first.")
+    if "validation" not in splits and (manifest.files("validation") or not indexed):
+        progress("No document is held out, so there is no validation file; raise tokenize's --validation-fraction.")
     tick = ticker(progress, "export", manifest.tokens * width)
     for split, path in splits.items():
         files = manifest.files(split)

@@ -46,13 +46,22 @@ def _merge(parts: Iterable[Types]) -> Types:
     return merged
 
 
+def _booleans(value: object) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_booleans, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bool)
+
+
 def _types(records: Sequence[Fields]) -> Types:
     types: Types = dict.fromkeys(name for record in records for name in record)
     if len(types) > MOST_COLUMNS:
         raise CorpusError(f"the records have over {MOST_COLUMNS} different fields; use --format jsonl")
     for name in types:
         try:
-            types[name] = pa.array([record.get(name) for record in records]).type
+            column = pa.array(values := [record.get(name) for record in records])
+            # pyarrow takes a boolean that follows a float for 1.0 or 0.0.
+            is_changed = "double" in str(column.type) and _booleans(values) != _booleans(column.to_pylist())
+            types[name] = None if is_changed else column.type
         except (pa.ArrowException, OverflowError, TypeError):
             types[name] = None
     return types

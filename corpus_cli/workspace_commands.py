@@ -1,0 +1,109 @@
+"""The commands that look into a workspace and look after it. Each imports its stage when it runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from corpus_cli import display
+from corpus_cli.core.settings import format_size
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.flags import DATA, Dir, Json, LockFile, Workers
+
+
+def status(dir: Dir = DATA, as_json: Json = False) -> None:
+    """Show the ledger from records to tokens, and which stages are stale."""
+    from corpus_cli.stages.status import status
+
+    found = status(Workspace(dir))
+    display.result(as_json, found, display.status_text(found))
+
+
+def verify(lock: LockFile = None, dir: Dir = DATA, workers: Workers = None, as_json: Json = False) -> None:
+    """Re-hash every file that the manifests name."""
+    from corpus_cli.executors import Threads
+    from corpus_cli.stages.verify import verify
+
+    with display.progress() as progress:
+        files = verify(Workspace(dir, lock), Threads(workers), progress)
+    text = f"All {files:,} files match their manifests{' and the lock' * bool(lock)}."
+    display.result(as_json, {"ok": True, "files": files}, text)
+
+
+def pin(file: Annotated[Path, Argument(help="The lock to write.")], dir: Dir = DATA, as_json: Json = False) -> None:
+    """Write a lock: the sources, settings and hashes from which this data set is rebuilt."""
+    from corpus_cli.stages.verify import pin
+
+    lock = pin(Workspace(dir), file)
+    text = f"Pinned {lock.manifests['tokenize'][:16]} in {file}. Rebuild it with `corpus build --lock {file}`."
+    display.result(as_json, {"file": str(file), "manifests": lock.manifests}, text)
+
+
+def prune(
+    yes: Annotated[bool, Option("--yes", "-y", help="Delete without asking.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the files.")] = False,
+    dir: Dir = DATA,
+    as_json: Json = False,
+) -> None:
+    """Show the files that no manifest names, then delete them. A run that trains on older tokens needs those."""
+    from corpus_cli.stages.prune import prune, unnamed_files
+
+    workspace = Workspace(dir)
+    sizes = {path: path.lstat().st_size for path in unnamed_files(workspace)}
+    for path, size in sizes.items():
+        display.tell(f"{format_size(size):>11}  {workspace.relative(path)}")
+    amount = f"{len(sizes):,} files, {format_size(sum(sizes.values()))}"
+    asks = sys.stdin.isatty() and not yes
+    deletes = bool(sizes) and not dry_run and (not asks or typer.confirm(f"Delete {amount}?", err=True))
+    if deletes:
+        prune(workspace, list(sizes))
+    summary = {"files": list(map(workspace.relative, sizes)), "bytes": sum(sizes.values()), "deleted": deletes}
+    display.result(as_json, summary, f"{'Deleted' if deletes else 'Left'} {amount}." if sizes else "Nothing to prune.")
+
+
+def explain(
+    document: Annotated[str, Argument(help="SHARD:RECORD, as in the tombstones.")],
+    dir: Dir = DATA,
+    as_json: Json = False,
+) -> None:
+    """Say why a document went, or what it displaced."""
+    from corpus_cli.stages.audit import explain
+
+    answer = explain(Workspace(dir), document)
+    display.result(as_json, answer, display.explanation_text(answer))
+
+
+def restore(
+    documents: Annotated[list[str], Argument(help="SHARD:RECORD, as in the tombstones.")],
+    undo: Annotated[bool, Option("--undo", help="Leave them to dedup again.")] = False,
+    dir: Dir = DATA,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Bring removed documents back, for this and every later run."""
+    from corpus_cli.executors import Processes
+    from corpus_cli.stages.audit import restore
+
+    with display.progress() as progress:
+        summary, text = display.dedup_result(restore(Workspace(dir), documents, Processes(workers), progress, undo))
+    display.result(as_json, summary, f"{text}\nRun `corpus tokenize` to update the shards that this touches.")
+
+
+def report(
+    out: Annotated[Path | None, Option(help="The page to write.", show_default="report.html in --dir")] = None,
+    dir: Dir = DATA,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Write one self-contained HTML page on what dedup did."""
+    from corpus_cli.executors import Processes
+    from corpus_cli.stages.report import report
+
+    with display.progress() as progress:
+        path = report(Workspace(dir), out, Processes(workers), progress)
+    display.result(as_json, {"file": str(path)}, f"Wrote {path}.")
+
+
+COMMANDS = (status, verify, pin, prune, explain, restore, report)
