@@ -45,7 +45,7 @@ class Source:
 
     def __post_init__(self) -> None:
         paths = self.path if isinstance(self.path, list | tuple) else [self.path]
-        is_paths = paths and all(path and isinstance(path, str | os.PathLike) for path in paths)
+        is_paths = paths and all(isinstance(path, str | os.PathLike) and path for path in paths)
         require(is_paths, "a source must be a path, a URL or a list of them, as in Source('data/web', weight=0.7)")
         weight_of("weight", self.weight)
         require_choice("on_exhausted", self.on_exhausted, ("repeat", "stop", "redistribute"))
