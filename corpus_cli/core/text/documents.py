@@ -3,8 +3,9 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import Counts
@@ -12,7 +13,7 @@ from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import archives, json_records
 from corpus_cli.core.text.compression import decompressed
 from corpus_cli.core.text.detect import detect
-from corpus_cli.core.text.records import Bad, Fields, Records, Request
+from corpus_cli.core.text.records import Bad, Fields, Records, Request, Utf8
 
 if TYPE_CHECKING:
     from corpus_cli.core.text.parquet import Parquet
@@ -28,12 +29,17 @@ _READERS = {
 }
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
     """About a megabyte of documents, with their record numbers."""
 
     numbers: Sequence[int]
     texts: list[str]
     fields: Sequence[Fields] | None = None
+    utf8: Utf8 | None = None  # In place of `texts`, only if the request has `unquote`.
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.numbers, self.texts, self.fields))
 
     def take(self, indices: Sequence[int]) -> "Batch":
         fields = self.fields and [self.fields[i] for i in indices]
@@ -87,14 +93,14 @@ class Reader:
 
     def _sift(self, batches: Iterator[Records]) -> Iterator[Batch]:
         allowed = self._request.settings.max_bad_fraction
-        for numbers, texts, fields in batches:
-            batch = Batch(numbers, cast(list[str], texts), fields)
+        for numbers, texts, fields, utf8 in batches:
+            batch = Batch(numbers, cast(list[str], texts), fields, utf8)
             if not all(texts) or any(map(str.isspace, batch.texts)):
                 batch = batch.take([i for i, text in enumerate(texts) if self._admit(numbers[i], text)])
-            self._documents += len(batch.texts)
+            self._documents += len(batch.numbers)
             if self._bad >= HOPELESS and not self._documents and allowed < 1:
                 break
-            if batch.texts:
+            if batch.numbers:
                 yield batch
         records = self.counts.records
         if self._bad and self._bad / records > allowed:

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from operator import attrgetter
 from typing import Any, BinaryIO
@@ -21,15 +21,22 @@ from corpus_cli.core.text.records import (
     Records,
     Request,
     Text,
+    Utf8,
     batched,
     every_string,
     mend,
 )
 
-_REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, AttributeError)
+_REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NOT_JSON = Bad("not valid JSON", "JSONL has one whole object on each line")
 # A string, or a bracket or comma outside strings. A lone quote is a string that runs past the buffer.
 _TOKEN = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|["\[\]{},]', re.DOTALL)
+
+
+def _decoder(path: list[str], kind: Any) -> Callable[[bytes], Any]:
+    for key in reversed(path):
+        kind = msgspec.defstruct("Record", [("value", kind)], rename={"value": key}, gc=False)
+    return msgspec.json.Decoder(kind).decode
 
 
 class JsonParser:
@@ -38,11 +45,15 @@ class JsonParser:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._path = request.settings.text_field.split(".")
-        kind: Any = str
-        for key in reversed(self._path):
-            kind = msgspec.defstruct("Record", [("value", kind | None)], rename={"value": key}, gc=False)
-        self._decode = msgspec.json.Decoder(kind).decode
+        self._decode, self._find = _decoder(self._path, str | None), _decoder(self._path, msgspec.Raw)
         self._pick = attrgetter(".".join("value" for _ in self._path))
+
+    def utf8(self, records: list[bytes]) -> Utf8 | None:
+        unquote = self._request.unquote
+        try:
+            return unquote(list(map(self._pick, map(self._find, records)))) if unquote else None
+        except _REFUSED:
+            return None
 
     def texts(self, records: list[bytes]) -> list[Text]:
         try:
@@ -99,6 +110,9 @@ def read_lines(stream: BinaryIO, request: Request) -> Iterator[Records]:
         if max(map(len, lines)) > limit:
             for number, line in zip(numbers, lines):
                 request.check_size(len(line) - line.endswith(b"\n"), f"line {number}")
+        if utf8 := parser.utf8(lines):
+            yield Records(numbers, [], utf8=utf8)
+            continue
         texts = parser.texts(lines)
         if not all(texts):
             if texts[-1] in (_NOT_JSON, NOT_UTF8) and lines[-1].startswith(b"{") and _is_cut(lines[-1]):

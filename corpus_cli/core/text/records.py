@@ -1,7 +1,7 @@
 """What every format reader yields."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,21 +30,33 @@ Text = str | Bad | None
 Fields = dict[str, Any]
 
 
+class Utf8(NamedTuple):
+    """Valid texts that are not blank, end to end in an array of bytes."""
+
+    text: Any
+    ends: Any
+
+
 class Records(NamedTuple):
     """Records in source order, numbered from 1. `fields` holds each whole record, if those were asked for."""
 
     numbers: Sequence[int]
     texts: Sequence[Text]
     fields: Sequence[Fields] | None = None
+    utf8: Utf8 | None = None  # In place of `texts`.
 
 
 @dataclass(frozen=True)
 class Request:
-    """What to read, and the name to blame."""
+    """What to read, and the name to blame.
+
+    `unquote` decodes JSON values for a caller that wants bytes. Where it gives None, they are read as usual.
+    """
 
     name: str
     settings: ReadSettings
     whole: bool = False
+    unquote: Callable[[list[Any]], Utf8 | None] | None = None
 
     def check_size(self, size: float, place: str) -> None:
         limit = self.settings.max_record_size

@@ -1,6 +1,6 @@
 """Compile kernels with numba once, and from then on run their machine code without importing numba.
 
-numba's own cache still costs a second of start-up in each process, which is a third of a 300 MB run. A kernel takes
+numba's own cache still costs a second of start-up in each process, which is half of a 300 MB run. A kernel takes
 C-contiguous arrays, which it sees as bare pointers, and integers. It returns an integer, and allocates nothing.
 """
 
@@ -43,6 +43,20 @@ def pwrite(descriptor: int, array: Any, index: int, size: int, offset: int) -> i
     return os.pwrite(descriptor, array[index:].view(np.uint8)[:size], offset)
 
 
+def load8(array: Any, index: int) -> Any:
+    """In a kernel, the eight bytes from `array[index]` as one uint64."""
+    return array[index : index + 8].view(np.uint64)[0]
+
+
+def store8(array: Any, index: int, value: Any) -> None:
+    array[index : index + 8].view(np.uint64)[0] = value
+
+
+def trailing_zeros(value: Any) -> int:
+    """Of a value that is not 0."""
+    return (int(value) & -int(value)).bit_length() - 1
+
+
 def kernel(function: F) -> F:
     """The function as machine code. Its annotations are its C signature."""
     kinds = [getattr(hint, "__metadata__", [None])[0] for name, hint in function.__annotations__.items()][:-1]
@@ -72,15 +86,19 @@ def _machine() -> Any:
     return target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
 
 
+def _is_native(path: Path) -> bool:
+    return path.stem.endswith(("kernels", "native", "intrinsics"))
+
+
 @cache
 def _engine() -> tuple[Any, Path]:
     """The linker, which owns the loaded code, and the folder for code that fits this processor and these sources."""
     from llvmlite import binding
 
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*kernels.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")) if _is_native(path)]
     processor = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    key = fingerprint(Path(__file__).read_bytes(), sources, llvmlite.__version__, processor)
+    key = fingerprint(sources, llvmlite.__version__, processor)
     return engine, user_cache() / "kernels" / key[:16]
 
 
@@ -104,33 +122,11 @@ def _load(function: Callable[..., Any], kinds: list[Any]) -> int:
     return engine.get_function_address(f"corpus_{function.__name__}")
 
 
-@cache
-def _teach_libc() -> None:
-    from llvmlite import ir
-    from numba import extending, types
-    from numba.core import cgutils
-
-    def teach(stand_in: Callable[..., int]) -> None:
-        def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-            descriptor, array, index, size, offset = values
-            words = [builder.trunc(descriptor, ir.IntType(32)), builder.gep(array, [index]), size, offset]
-            kind = ir.FunctionType(size.type, [word.type for word in words])
-            return builder.call(cgutils.get_or_insert_function(builder.module, kind, stand_in.__name__), words)
-
-        @extending.intrinsic
-        def call(typing: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
-            return types.int64(types.int64, b, types.int64, types.int64, types.int64), generate
-
-        extending.overload(stand_in, strict=False)(lambda *_: lambda a, b, c, d, e: call(a, b, c, d, e))  # type: ignore[call-arg]
-
-    teach(pread)
-    teach(pwrite)
-
-
 def _compile(function: Callable[..., Any], kinds: list[Any]) -> Any:
     import numba
 
-    _teach_libc()
+    from corpus_cli.stages.dedup import intrinsics  # noqa: F401
+
     while _helpers:
         numba.extending.register_jitable(forceinline=True, error_model="numpy")(_helpers.pop())
     words = [numba.types.CPointer(getattr(numba, kind)) if kind else numba.int64 for kind in kinds]

@@ -7,7 +7,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from corpus_cli.stages.dedup import text_kernels
+from corpus_cli.core.text.records import Utf8
+from corpus_cli.stages.dedup import json_kernels, text_kernels
+
+_ESCAPES = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
 
 
 class Hashes(NamedTuple):
@@ -41,11 +44,21 @@ def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:
     return multipliers, random.randint(0, 1 << 32, size, dtype=np.uint32)
 
 
-def words_of(texts: list[bytes]) -> Hashes:
+def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
+    source = np.frombuffer(b"".join([*values, bytes(json_kernels.SLACK)]), np.uint8)
+    text, ends = np.empty_like(source), np.empty(len(values), np.int64)
+    size = json_kernels.unquote(source, len(values), _ESCAPES, text, ends)
+    return Utf8(text[:size], ends) if size >= 0 else None
+
+
+def joined(texts: list[bytes]) -> Utf8:
     """`texts` must be valid UTF-8."""
-    text = np.frombuffer(b"".join(texts), np.uint8)
-    ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
-    words, word_ends = np.empty(len(text) // 2 + len(texts) + 2, np.uint64), np.empty_like(ends)
+    return Utf8(np.frombuffer(b"".join(texts), np.uint8), np.fromiter(map(len, texts), np.int64, len(texts)).cumsum())
+
+
+def words_of(texts: list[bytes] | Utf8) -> Hashes:
+    text, ends = texts if isinstance(texts, Utf8) else joined(texts)
+    words, word_ends = np.empty(len(text) // 2 + len(ends) + 2, np.uint64), np.empty_like(ends)
     count = text_kernels.hash_words(text, ends, len(ends), word_table(), np.empty(256, np.uint64), words, word_ends)
     return Hashes(words[:count], word_ends)
 

@@ -16,7 +16,7 @@ from corpus_cli.core.tasks import Executor, Progress, advance, ticker
 from corpus_cli.core.text import documents
 from corpus_cli.core.text.records import Request
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.dedup.shingles import shingles_of, signatures_of, words_of
+from corpus_cli.stages.dedup.shingles import joined, shingles_of, signatures_of, unquote, words_of
 from corpus_cli.stages.tables import intact, skip_writer, stored_file
 
 VERSION = 1
@@ -50,14 +50,14 @@ def _sign(
         stored_file(workspace, receipt.with_suffix(".documents")) as table,
         stored_file(workspace, receipt.with_suffix(".skipped")) as skipped,
     ):
-        reader = documents.Reader(Request(shard.source, read), skip_writer(skipped))
+        reader = documents.Reader(Request(shard.source, read, unquote=unquote), skip_writer(skipped))
         for batch in reader.read(path):
-            texts = list(map(str.encode, batch.texts))
+            texts = batch.utf8 or joined(list(map(str.encode, batch.texts)))
             batch.texts.clear()  # A document of 100 MB is not held twice while it is hashed.
             signatures.write(
                 signatures_of(shingles_of(words_of(texts), settings.shingle_width), settings.num_perm).data
             )
-            table.write(np.column_stack([batch.numbers, list(map(len, texts))]).astype("<u4").data)
+            table.write(np.column_stack([batch.numbers, np.diff(texts.ends, prepend=0)]).astype("<u4").data)
     signed = SignedShard(reader.counts, signatures.stored, table.stored, skipped.stored)
     write_json(receipt, signed)
     return signed, True

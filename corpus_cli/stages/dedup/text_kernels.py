@@ -5,10 +5,11 @@ Documents lie end to end in one array, and `ends[d]` is where document d stops.
 
 import numpy as np
 
-from corpus_cli.stages.dedup.native import I64, U8, U32, U64, helper, kernel
+from corpus_cli.stages.dedup.native import I64, U8, U32, U64, helper, kernel, load8
 
 UNSPACED = 1 << 31  # Set in the table of word characters for one that is a word by itself.
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+HIGH_BITS = np.uint64(0x8080808080808080)
 BLOCK = 1024  # Shingles at a time, so that they stay in the first-level cache.
 
 
@@ -27,6 +28,14 @@ def _mix32(value: U32) -> U32:
     return np.uint32(value ^ (value >> np.uint32(16)))
 
 
+@helper
+def _ascii(byte: int, word: U64, inside: U64, count: int, scratch: U64, words: U64) -> tuple[U64, U64, I64]:
+    """One more character, with no branch on the end of a word: the processor could not predict it."""
+    letter = scratch[128 + byte]
+    words[count] = word
+    return (word * np.uint64(5) + scratch[byte]) & letter, letter, count - np.int64(inside & ~letter)
+
+
 @kernel
 def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, words: U64, word_ends: I64) -> int:
     """A word's hash is a polynomial in its mixed characters. A document with no word gets one, of all its bytes."""
@@ -39,12 +48,13 @@ def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, wo
         start, first, end, word, inside = i, count, ends[document], zero, zero
         while i < end:
             byte = np.int64(text[i])
+            if i + 8 <= end and not load8(text, i) & HIGH_BITS:
+                for j in range(8):
+                    word, inside, count = _ascii(text[i + j], word, inside, count, scratch, words)
+                i += 8
+                continue
             if byte < 0x80:
-                # No branch on the end of a word: the processor could not predict it.
-                letter = scratch[128 + byte]
-                words[count] = word
-                count += np.int64(inside & ~letter & np.uint64(1))
-                word, inside = (word * five + scratch[byte]) & letter, letter
+                word, inside, count = _ascii(byte, word, inside, count, scratch, words)
                 i += 1
                 continue
             if byte < 0xE0:
