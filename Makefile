@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLD_TOKENIZERS := build/tokenizers-0.23
+BENCH = $(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
+
+.PHONY: setup demo test bench bench-peers check-exports
+
+setup: .venv/.installed
+
+# torch goes first, so that no other package chooses its build.
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.developing: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[dev,ray,s3,gigatoken]"
+	touch $@
+
+# The release that transformers requires. On PYTHONPATH it stands in front of the installed one.
+$(OLD_TOKENIZERS): | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ "tokenizers>=0.23,<0.24"
+
+demo: .venv/.installed
+	$(BIN)/corpus build configs/demo.toml --lock manifests/demo.lock --dir build/demo
+	$(BIN)/corpus status --dir build/demo
+	$(BIN)/python examples/demo.py build/demo
+
+test: .venv/.developing $(OLD_TOKENIZERS)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PYTHONPATH=$(abspath $(OLD_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
+	$(BIN)/pytest --quiet -n 2 --dist worksteal
+
+bench: .venv/.developing $(OLD_TOKENIZERS)
+	$(BENCH)
+
+bench-peers: .venv/.developing $(OLD_TOKENIZERS)
+	$(BENCH) --peers
+
+check-exports: .venv/.developing
+	$(BIN)/python -m benchmarks.check_exports

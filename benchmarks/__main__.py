@@ -1,0 +1,40 @@
+"""Run benchmarks by name, and print each figure beside its target."""
+
+import argparse
+import compileall
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import compare, loaders, many_documents, stages, streaming
+from benchmarks.measure import BUILD, ROOT, Data
+
+OWN = [stages.download, stages.dedup, stages.tokenize, loaders.loaders, loaders.trillion, streaming.streaming]
+OWN += [stages.scale, many_documents.millions, compare.widths]
+PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--peers", action="store_true", help="without names, run those that have peers")
+    parser.add_argument("--data", type=Path, help='a folder of .jsonl or .jsonl.zst files with "id" and "text"')
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
+    for package in ("corpus_cli", "loader"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # As pip does when it installs them.
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "tokenizers", "torch"))
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {libraries}")
+    BUILD.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=BUILD, prefix="bench-") as work:
+        data = Data(arguments.data, Path(work))
+        for benchmark in [BENCHMARKS[name] for name in arguments.names] or (PEERS if arguments.peers else OWN):
+            print(f"\n{benchmark.__name__}: {benchmark.__doc__}", flush=True)
+            benchmark(data)
+
+
+main()

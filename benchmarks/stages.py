@@ -1,0 +1,110 @@
+"""The stages against their floors, with two workers, and on ten times the data."""
+
+import os
+import shutil
+import string
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import zstandard
+
+from benchmarks import floors
+from benchmarks.measure import CORPUS, OLD_TOKENIZERS, Data, Run, afresh, best, figure, module, run
+from tests.servers.nginx import nginx
+
+
+def _megabytes(workspace: Path) -> float:
+    return run(*CORPUS, "status", "--dir", workspace, "--json").output["ledger"]["decompressed_bytes"] / 1e6
+
+
+def _against_floor(stage: str, floor: Run, one: Run, two: Run, megabytes: float, target: float) -> None:
+    figure("the floor", floor.cpu, "CPU s")
+    figure(f"corpus {stage}, one worker", one.cpu, "CPU s")
+    figure("  JSONL a CPU-second", megabytes / one.cpu, "MB")
+    figure("  against the floor", one.cpu / floor.cpu, "times", most=target)
+    figure("  peak memory", one.mib, "MiB", most=1024)
+    figure("two workers against one, in wall time", one.wall / two.wall, "times", least=1.7)
+
+
+def dedup(data: Data) -> None:
+    """The floor decompresses and parses the same shards."""
+    megabytes, workspace = _megabytes(data.prepared), data.downloaded()
+    ours = [partial(afresh, "dedup", workspace, "--workers", workers) for workers in (1, 2)]
+    floor, one, two = best(partial(module, "floors", "read", *data.shards), *ours)
+    figure("JSONL, decompressed", megabytes, "MB")
+    _against_floor("dedup", floor, one, two, megabytes, 2)
+    cold = afresh("dedup", workspace, "--workers", 1, env={"CORPUS_CACHE": str(data.scratch())})
+    figure("the first run on a machine, which compiles the kernels", cold.cpu, "CPU s")
+    figure("with --exact", afresh("dedup", workspace, "--workers", 1, "--exact").cpu, "CPU s")
+
+
+def tokenize(data: Data) -> None:
+    """The floor reads and encodes the kept documents, and writes nothing."""
+    workspace, flags = data.downloaded(), ("--tokenizer", data.tokenizer, "--workers")
+    afresh("dedup", workspace)
+    ours = [partial(afresh, "tokenize", workspace, *flags, workers) for workers in (1, 2)]
+    floor, one, two = best(partial(module, "floors", "encode", data.tokenizer, *data.kept(workspace)), *ours)
+    if floor.output["tokens"] != one.output["tokens"]:
+        raise SystemExit(f"the bare loop and corpus disagree: {floor.output} and {one.output}")
+    figure("tokens", one.output["tokens"])
+    _against_floor("tokenize", floor, one, two, _megabytes(workspace), 1.15)
+    fast = afresh("tokenize", workspace, *flags, 1, "--engine", "gigatoken", env=OLD_TOKENIZERS)
+    figure("with --engine gigatoken, beside tokenizers 0.23", fast.cpu, "CPU s")
+
+
+def _enciphered(shard: Path, shift: int, path: Path) -> Path:
+    """The shard with its letters rotated, so that it is as hard to dedup, and new."""
+    low, high = string.ascii_lowercase.encode(), string.ascii_uppercase.encode()
+    table = bytes.maketrans(low + high, low[shift:] + low[:shift] + high[shift:] + high[:shift])
+    with zstandard.open(path, "wb") as file:
+        for batch in floors.texts([str(shard)]):
+            records = [{"text": text.encode().translate(table).decode()} for text in batch]
+            file.write(msgspec.json.Encoder().encode_lines(records))
+    return path
+
+
+def scale(data: Data) -> None:
+    """Ten times the data: enciphered copies for dedup, and plain copies for tokenize."""
+    folder, ten = data.scratch(), [(n, shard) for n in range(10) for shard in data.shards]
+    larger = {
+        "dedup": [_enciphered(shard, n, folder / f"cipher{n}-{shard.name}") for n, shard in ten],
+        "tokenize": [shutil.copy(shard, folder / f"copy{n}-{shard.name}") for n, shard in ten],
+    }
+    for stage, flags in (("dedup", ()), ("tokenize", ("--tokenizer", data.tokenizer))):
+        small, large = data.downloaded(larger[stage][: len(data.shards)]), data.downloaded(larger[stage])
+        cases = ((small, 1), (large, 1), (large, 2))
+        base, one, two = best(*(partial(afresh, stage, w, *flags, "--workers", n) for w, n in cases), rounds=2)
+        figure(f"{stage}: ten times the data, in wall time", one.wall / base.wall, "times", most=11)
+        figure("  peak memory on the data", base.mib, "MiB")
+        figure("  peak memory on ten times the data", one.mib, "MiB")
+        figure("  two workers against one, in wall time", one.wall / two.wall, "times", least=1.7)
+        shutil.rmtree(large)
+
+
+def download(data: Data) -> None:
+    """1 GB in 8 files from nginx on loopback. The floor is curl, sync and OpenSSL's sha256."""
+    served, out = data.scratch(), data.scratch()
+    for number in range(8):
+        (served / f"part-{number}").write_bytes(os.urandom(125_000_000))
+
+    def timed(*command: object) -> Run:
+        shutil.rmtree(out)
+        out.mkdir()
+        os.sync()
+        return run(*command)
+
+    with nginx(served) as url:
+        urls = [f"{url}/{path.name}" for path in sorted(served.iterdir())]
+        script = 'cd "$0" && curl -sS --fail --remote-name-all "$@" && sync && openssl dgst -sha256 part-*'
+        floor, ours = best(
+            partial(timed, "sh", "-c", script, out, *urls),
+            partial(timed, *CORPUS, "download", *urls, "--no-dedup", "--dir", out),
+        )
+    figure("the floor", floor.wall, "s")
+    figure("corpus download --no-dedup", ours.wall, "s")
+    figure("  a CPU-second", 1000 / ours.cpu, "MB")
+    figure("  against the floor, in wall time", ours.wall / floor.wall, "times", most=1.5)
+    figure("  peak memory", ours.mib, "MiB", most=300)
+    shutil.rmtree(served)
+    shutil.rmtree(out)
