@@ -1,6 +1,5 @@
 """Why a document went, and bringing it back."""
 
-import difflib
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -13,15 +12,16 @@ from corpus_cli.core.text.documents import Reader
 from corpus_cli.core.text.records import Request
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup import Deduplicated, dedup
-from corpus_cli.stages.dedup.restored import read_restored, write_restored
+from corpus_cli.stages.dedup.contamination import require_same_sets
+from corpus_cli.stages.dedup.restored import read_restored, restored_in, write_restored
 from corpus_cli.stages.dedup.shingles import jaccard
 from corpus_cli.stages.dedup.tombstones import read_tombstones
+from corpus_cli.stages.diff import compare, shorten
 
 EXCERPT = 400
-MOST_WORDS = 20_000  # Of two texts' differing middles; comparing costs their product.
-MOST_CHANGES = 40
+MOST_LINES = 120
 MOST_DISPLACED = 1000
-CONTEXT = 6
+CONTEXT = 50
 
 
 class Place(NamedTuple):
@@ -77,29 +77,16 @@ def read_texts(
     return texts, reasons
 
 
-def compare_words(old: str, new: str) -> list[tuple[bool, list[str], list[str]]]:
-    """The two texts in stretches: whether they agree there, and the words of each."""
-    left, right = old.split(), new.split()
-    shortest = min(len(left), len(right))
-    head = next((i for i in range(shortest) if left[i] != right[i]), shortest)
-    tail = next((i for i in range(shortest - head) if left[-1 - i] != right[-1 - i]), shortest - head)
-    a, b = left[head : len(left) - tail], right[head : len(right) - tail]
-    matcher = difflib.SequenceMatcher(None, a[:MOST_WORDS], b[:MOST_WORDS])
-    stretches = [(True, left[:head], left[:head])]
-    stretches += [(tag == "equal", a[i:j], b[k:m]) for tag, i, j, k, m in matcher.get_opcodes()]
-    stretches += [(False, a[MOST_WORDS:], b[MOST_WORDS:]), (True, left[len(left) - tail :], left[len(left) - tail :])]
-    return [stretch for stretch in stretches if stretch[1] or stretch[2]]
-
-
 def _diff(keeper: str, text: str) -> list[str]:
     lines, before = [], ""
-    for same, old, new in compare_words(keeper, text):
+    for same, old, new in compare(keeper, text):
         if same:
-            before = " ".join(old[-CONTEXT:])
+            before = old[-CONTEXT:].strip()
         else:
-            lines += [f"  …{before[-EXCERPT:]}"] * bool(before)
-            lines += [f"{sign} {' '.join(words)[:EXCERPT]}" for sign, words in (("-", old), ("+", new)) if words]
-    return lines if len(lines) <= 3 * MOST_CHANGES else [*lines[: 3 * MOST_CHANGES], "  … and more"]
+            lines += [f"  …{before}"] * bool(before)
+            lines += [f"{sign} {shorten(part.strip(), EXCERPT)}" for sign, part in (("-", old), ("+", new)) if part]
+            before = ""
+    return lines if len(lines) <= MOST_LINES else [*lines[:MOST_LINES], "  … and more"]
 
 
 def explain(workspace: Workspace, document: str) -> Explanation:
@@ -148,6 +135,7 @@ def restore(
     with workspace.writing():
         download = workspace.downloaded()
         judged = workspace.require(DedupManifest, download)
+        require_same_sets(judged)
         places = [locate(download, document) for document in documents]
         entries = {str(place): Restored(place.shard.name, place.shard.sha256, place.record) for place in places}
         table = workspace.checked_table(judged.tombstones, "dedup")
@@ -155,7 +143,9 @@ def restore(
         for name, entry in entries.items():
             if entry not in judged.restored and (undo or name not in removed):
                 raise CorpusError(f"{name} was not {'restored' if undo else 'removed'}; see `corpus explain {name}`")
-        recorded = dict.fromkeys([*read_restored(workspace), *entries.values()])
-        undone = {(entry.shard_sha256, entry.record) for entry in entries.values() if undo}
-        write_restored(workspace, [entry for entry in recorded if (entry.shard_sha256, entry.record) not in undone])
+        # Entries in force are recorded under their present names, so that an undo finds a renamed shard's.
+        held = {shard.sha256 for shard in download.shards}
+        lapsed = [entry for entry in read_restored(workspace) if entry.shard_sha256 not in held]
+        in_force = dict.fromkeys([*restored_in(workspace, download, silent), *entries.values()])
+        write_restored(workspace, lapsed + [entry for entry in in_force if not (undo and entry in entries.values())])
         return dedup(workspace, judged.settings, executor, progress)

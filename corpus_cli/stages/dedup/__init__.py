@@ -46,6 +46,16 @@ def gather_evidence(
         shutil.rmtree(workspace.scratch, ignore_errors=True)
 
 
+def _advise_on_bands(settings: DedupSettings, progress: Progress) -> None:
+    def missed(bands: int) -> float:
+        return (1 - settings.threshold ** (settings.num_perm // bands)) ** bands
+
+    if missed(settings.bands) > 0.05:
+        enough = (bands for bands in range(1, 129) if settings.num_perm % bands == 0 and missed(bands) <= 0.05)
+        fix = next((f"use --bands {bands}" for bands in enough), "raise --threshold")
+        progress(f"These bands miss {missed(settings.bands):.0%} of the pairs at the threshold; to find them, {fix}.")
+
+
 def dedup(
     workspace: Workspace, settings: DedupSettings, executor: Executor = SERIAL, progress: Progress = silent
 ) -> Deduplicated:
@@ -54,6 +64,7 @@ def dedup(
     with workspace.writing():
         download = workspace.downloaded()
         sets, restored = evaluation_sets(settings), restored_in(workspace, download, progress)
+        _advise_on_bands(settings, progress)
         last = workspace.last(DedupManifest)
         if (
             last

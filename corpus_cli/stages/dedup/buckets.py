@@ -28,7 +28,7 @@ class Buckets:
 
     folder: Path
     documents: int
-    lanes: int  # The bands, and one more for the whole signature.
+    lanes: int  # One for the whole signature, then the bands.
     shift: int  # A run has 2**shift documents.
     partitions: int = 0
 

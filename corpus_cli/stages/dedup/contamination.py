@@ -10,7 +10,7 @@ import numpy as np
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, recall, sha256_of, write_json
-from corpus_cli.core.manifest import DownloadManifest, RawShard, Stored
+from corpus_cli.core.manifest import DedupManifest, DownloadManifest, RawShard, Stored
 from corpus_cli.core.net.remote import SourceFile, unique_names
 from corpus_cli.core.settings import DedupSettings, ReadSettings
 from corpus_cli.core.tasks import Executor, Progress, advance, ticker
@@ -47,6 +47,12 @@ def evaluation_sets(settings: DedupSettings) -> list[Stored]:
     return sets
 
 
+def require_same_sets(dedup: DedupManifest) -> None:
+    for now, then in zip(evaluation_sets(dedup.settings), dedup.evaluation_sets):
+        if now.sha256 != then.sha256:
+            raise CorpusError(f"the evaluation set {now.path} has changed since the last dedup; run `corpus dedup`")
+
+
 def screening_key(shard: RawShard, read: ReadSettings, sets: list[Stored], width: int) -> str:
     hashes = [stored.sha256 for stored in sets]
     return fingerprint(signatures.VERSION, documents.VERSION, shard.sha256, read, hashes, width)[:24]
@@ -54,10 +60,15 @@ def screening_key(shard: RawShard, read: ReadSettings, sets: list[Stored], width
 
 def _items(path: Path) -> Iterator[tuple[Any, Hashes]]:
     """The words of each item, with its number. A record is all its strings. In plain text, each line has a number."""
+
+    def refuse(record: int, reason: str) -> None:
+        if reason != "blank":
+            raise CorpusError(f"{path}, record {record}: {reason}; an evaluation set is JSONL, Parquet or UTF-8 text")
+
     with path.open("rb") as file:
         is_text = detect(decompressed(file, str(path))[0], str(path)) == "text"
-    request = Request(str(path), ReadSettings(text_field=EVERY_FIELD, max_bad_fraction=0))
-    for numbers, texts, _ in documents.Reader(request).read(path):
+    request = Request(str(path), ReadSettings(text_field=EVERY_FIELD))
+    for numbers, texts, _ in documents.Reader(request, refuse).read(path):
         if is_text:
             table = word_table()
             lines = {n: line for n, line in enumerate(texts[0].split("\n"), 1) if any(table[ord(c)] for c in line)}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corpus_cli.core.manifest import DownloadManifest, JudgedShard, Restored, Slice
-from corpus_cli.stages.dedup.lsh_kernels import (
+from corpus_cli.stages.dedup.judge_kernels import (
     CONTAMINATED,
     DUPLICATE,
     KEPT,

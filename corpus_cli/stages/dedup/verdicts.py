@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from corpus_cli.core.tasks import advance
-from corpus_cli.stages.dedup import lsh_kernels
+from corpus_cli.stages.dedup import judge_kernels
 from corpus_cli.stages.dedup.buckets import Buckets
 from corpus_cli.stages.dedup.contamination import Screening
 from corpus_cli.stages.dedup.exact import ShingleSets
-from corpus_cli.stages.dedup.lsh_kernels import CONTAMINATED, MILLION, NEXT, STATE, VERDICT
+from corpus_cli.stages.dedup.judge_kernels import CONTAMINATED, MILLION, NEXT, SEEN, STATE, VERDICT
 from corpus_cli.stages.dedup.signatures import Corpus
 
 
@@ -38,7 +38,7 @@ def judge(evidence: Evidence, memory: int, threshold: float) -> Path:
     slots = 1 << min((memory * 3 // 4 // (4 * width + 5)).bit_length() - 1, buckets.documents.bit_length())
     cache = np.empty(slots * width, np.uint32), np.zeros(slots, np.uint32), np.zeros(slots, np.uint8), slots
     buffer = np.empty(2 * sets.largest if sets else 0, np.uint64)
-    recent, spans = np.full(1024 + buckets.lanes, -1), np.empty(0, np.int64)
+    seen, tails, spans = np.full(SEEN, -1), np.empty(buckets.lanes, np.int64), np.empty(0, np.int64)
     path = buckets.folder / f"verdicts-{threshold}"
     with (
         path.open("wb") as output,
@@ -59,9 +59,9 @@ def judge(evidence: Evidence, memory: int, threshold: float) -> Path:
                 arguments: tuple[Any, ...] = (
                     *(start, count, corpus.signatures(index, start, count), corpus.num_perm),
                     *(heads[start - run.start :], buckets.lanes, records, round(threshold * MILLION), verdicts),
-                    *(*cache, store.fileno(), sets_file.fileno() if sets_file else -1, spans, buffer, recent),
+                    *(*cache, store.fileno(), sets_file.fileno() if sets_file else -1, spans, buffer, seen, tails),
                 )
-                if lsh_kernels.judge_documents(*arguments):
+                if judge_kernels.judge_documents(*arguments):
                     number = ctypes.get_errno() or errno.ENOSPC  # A short write sets no errno.
                     raise OSError(number, os.strerror(number), str(buckets.folder))
                 output.write(verdicts.data)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from corpus_cli.core.files import write_bytes
 from corpus_cli.core.manifest import DedupManifest
+from corpus_cli.core.settings import require
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.report.findings import collect_findings
@@ -15,6 +16,7 @@ def report(
     workspace: Workspace, out: str | Path | None = None, executor: Executor = SERIAL, progress: Progress = silent
 ) -> Path:
     path = Path(out or workspace.root / "report.html").expanduser().resolve()
+    require(not path.is_dir(), f"{path} is a folder; give --out a file, such as {path / 'report.html'}")
     workspace.downloaded()
     with workspace.writing():
         download = workspace.downloaded()

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.audit import Place, read_texts
 from corpus_cli.stages.dedup import gather_evidence
-from corpus_cli.stages.dedup.contamination import evaluation_sets
-from corpus_cli.stages.dedup.lsh_kernels import DUPLICATE, KEPT, MILLION, OTHER, OTHER_RECORD, SIMILARITY, STATE
+from corpus_cli.stages.dedup.contamination import require_same_sets
+from corpus_cli.stages.dedup.judge_kernels import DUPLICATE, KEPT, MILLION, OTHER, OTHER_RECORD, SIMILARITY, STATE
 from corpus_cli.stages.dedup.signatures import PIECE, Corpus
 from corpus_cli.stages.dedup.verdicts import judge, read_verdicts
 
@@ -31,13 +30,20 @@ class Pair(NamedTuple):
     keeper: Place
 
 
+class Loss(NamedTuple):
+    """What goes as duplicates."""
+
+    documents: int
+    share_of_text: float
+
+
 @dataclass
 class Findings:
     """Each histogram has a row for kept documents and one for removed ones."""
 
     lengths: np.ndarray = field(default_factory=lambda: np.zeros((2, 33), np.int64))  # By powers of two, in bytes.
     similarities: np.ndarray = field(default_factory=lambda: np.zeros((2, SIMILARITY_BINS), np.int64))
-    duplicates_at: dict[float, int] = field(default_factory=dict)
+    duplicates_at: dict[float, Loss] = field(default_factory=dict)
     clusters: list[tuple[int, Place]] = field(default_factory=list)
     barely_removed: list[Pair] = field(default_factory=list)
     barely_kept: list[Pair] = field(default_factory=list)
@@ -51,6 +57,14 @@ def _verdicts(corpus: Corpus, dedup: DedupManifest, path: Path) -> Iterator[tupl
         for _, documents, verdicts in read_verdicts(corpus, path, index):
             verdicts[np.isin(documents["record"], spared)] = 0
             yield index, documents, verdicts
+
+
+def _loss(corpus: Corpus, dedup: DedupManifest, path: Path) -> Loss:
+    count = lost = total = 0
+    for _, documents, verdicts in _verdicts(corpus, dedup, path):
+        sizes = documents["bytes"][verdicts[:, STATE] == DUPLICATE]
+        count, lost, total = count + len(sizes), lost + int(sizes.sum()), total + int(documents["bytes"].sum())
+    return Loss(count, lost / max(1, total))
 
 
 def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, dedup: DedupManifest, path: Path) -> None:
@@ -89,15 +103,13 @@ def collect_findings(
     workspace: Workspace, download: DownloadManifest, dedup: DedupManifest, executor: Executor, progress: Progress
 ) -> Findings:
     findings, settings = Findings(), dedup.settings
-    if evaluation_sets(settings) != dedup.evaluation_sets:
-        raise CorpusError("an evaluation set has changed since the last dedup; run `corpus dedup` first")
+    require_same_sets(dedup)
     with gather_evidence(workspace, download, settings, executor, progress) as (evidence, _):
         thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
         tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "documents")
         for threshold in thresholds:  # One at a time, as each may take the whole memory budget.
             [path] = executor.map(partial(judge, evidence, settings.memory), [threshold], tick)
-            states = (verdicts[:, STATE] for *_, verdicts in _verdicts(corpus, dedup, path))
-            findings.duplicates_at[threshold] = sum(int((state == DUPLICATE).sum()) for state in states)
+            findings.duplicates_at[threshold] = _loss(corpus, dedup, path)
             if threshold == settings.threshold:
                 _describe(findings, corpus, download, dedup, path)
             path.unlink()

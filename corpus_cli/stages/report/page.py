@@ -7,11 +7,14 @@ import numpy as np
 
 from corpus_cli.core.manifest import DedupManifest
 from corpus_cli.core.settings import format_size
-from corpus_cli.stages.audit import compare_words
+from corpus_cli.stages.audit import Place
+from corpus_cli.stages.dedup.shingles import jaccard
+from corpus_cli.stages.diff import Stretch, compare, shorten
 from corpus_cli.stages.report.findings import SIMILARITY_BINS, Findings, Pair
 
-WIDTH, HEIGHT, LEFT, BOTTOM = 520, 220, 52, 24
-CONTEXT, MOST_MARKED, MOST_STRETCHES, LONGEST_STRETCH = 14, 60, 16, 600
+WIDTH, HEIGHT, LEFT, BOTTOM = 520, 200, 52, 24
+CONTEXT, MOST_MARKED, MOST_STRETCHES = 160, 400, 16
+LOSSES = ("blank", "bad", "duplicates", "contaminated")
 
 
 def _table(head: list[str], rows: list[list[str]], current: int | None = None) -> str:
@@ -23,14 +26,23 @@ def _table(head: list[str], rows: list[list[str]], current: int | None = None) -
     return f"<table>{''.join(lines)}</table>"
 
 
+def _label(name: str) -> str:
+    return "− " * (name in LOSSES) + name.replace("_", " ")
+
+
+def _brief(count: int) -> str:
+    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count:,}"
+
+
 def _histogram(counts: np.ndarray, edges: list[str], every: int, line: float | None = None) -> str:
     """Stacked bars of kept and removed documents. `edges` label the bins' borders."""
-    top, step, floor = max(2, int(counts.sum(axis=0).max())), (WIDTH - LEFT - 24) / counts.shape[1], HEIGHT - BOTTOM
+    top, step, floor = max(1, int(counts.sum(axis=0).max())), (WIDTH - LEFT - 24) / counts.shape[1], HEIGHT - BOTTOM
     scale, parts = (floor - 16) / top, []
-    for value in (0, top // 2, top):
+    tick = next(digit * 10**power for power in range(10) for digit in (1, 2, 5) if 5 * digit * 10**power >= top)
+    for value in range(0, top + 1, tick):
         y = floor - value * scale
         parts.append(f'<path class="grid" d="M{LEFT} {y:.1f}H{WIDTH - 24}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{value:,}</text>')
+        parts.append(f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{_brief(value)}</text>')
     for index, (kept, removed) in enumerate(counts.T.tolist()):
         for kind, count, below in (("kept", kept, 0), ("removed", removed, kept)):
             parts.append(
@@ -51,34 +63,41 @@ def _lengths(findings: Findings) -> str:
     return _histogram(findings.lengths[:, used[0] : used[-1] + 1], edges, every=1 + len(edges) // 8)
 
 
-def _pair(pair: Pair, findings: Findings, fate: str) -> str:
-    stretches = compare_words(findings.texts[pair.keeper], findings.texts[pair.document])
-    sides = []
-    for side, place, label in ((1, pair.keeper, "earlier, kept"), (2, pair.document, fate)):
-        parts = []
-        for stretch in stretches[:MOST_STRETCHES]:
-            same, words = stretch[0], stretch[1] if side == 1 else stretch[2]
-            most = CONTEXT if same else MOST_MARKED // 2
-            shown = words if len(words) <= 2 * most else [*words[:most], "…", *words[-most:]]
-            text = escape(" ".join(shown)[:LONGEST_STRETCH])
-            parts.append(text if same or not text else f"<mark>{text}</mark>")
-        more = " …" * (len(stretches) > MOST_STRETCHES)
-        sides.append(f'<div><h4>{escape(str(place))} · {label}</h4><p dir="auto">{" ".join(parts)}{more}</p></div>')
-    return f'<article><h3>Similarity {pair.similarity:.3f}</h3><div class="two">{"".join(sides)}</div></article>'
+def _side(stretches: list[Stretch], texts: list[str], place: Place, label: str) -> str:
+    parts = []
+    for stretch, text in zip(stretches[:MOST_STRETCHES], texts):
+        shown = escape(shorten(text, CONTEXT if stretch.same else MOST_MARKED))
+        parts.append(shown if stretch.same or not text else f"<mark>{shown}</mark>")
+    more = " …" * (len(stretches) > MOST_STRETCHES)
+    return f'<div><h4>{escape(str(place))} · {label}</h4><p dir="auto">{"".join(parts)}{more}</p></div>'
+
+
+def _pair(pair: Pair, findings: Findings, width: int, fate: str) -> str:
+    texts = findings.texts[pair.keeper], findings.texts[pair.document]
+    stretches = compare(*texts)
+    old = _side(stretches, [stretch.old for stretch in stretches], pair.keeper, "earlier, kept")
+    new = _side(stretches, [stretch.new for stretch in stretches], pair.document, fate)
+    title = f"Similarity {pair.similarity:.3f} as judged, {jaccard(*texts, width):.3f} by true Jaccard"
+    return f'<article><h3>{title}</h3><div class="two">{old}{new}</div></article>'
 
 
 def render(dedup: DedupManifest, ledger: dict[str, int], findings: Findings) -> str:
     settings, documents = dedup.settings, max(1, dedup.documents)
     lines = [
-        [name.replace("_", " "), format_size(value) if name.endswith("bytes") else f"{value:,}"]
-        for name, value in ledger.items()
+        [_label(name), format_size(value) if name.endswith("bytes") else f"{value:,}"] for name, value in ledger.items()
     ]
-    at = [[f"{t:g}", f"{count:,}", f"{count / documents:.2%}"] for t, count in findings.duplicates_at.items()]
+    at = [
+        [f"{threshold:g}", f"{count:,}", f"{count / documents:.1%}", f"{share:.1%}"]
+        for threshold, (count, share) in findings.duplicates_at.items()
+    ]
+    current = list(findings.duplicates_at).index(settings.threshold)
     clusters = [
         [str(place), f"{size:,}", " ".join(findings.texts[place][:2000].split())[:200]]
         for size, place in findings.clusters
     ]
     edges = [f"{index / SIMILARITY_BINS:.3g}" for index in range(SIMILARITY_BINS + 1)]
+    removed = "".join(_pair(pair, findings, settings.shingle_width, "removed") for pair in findings.barely_removed)
+    kept = "".join(_pair(pair, findings, settings.shingle_width, "also kept") for pair in findings.barely_kept)
     none = "<p>None.</p>"
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -90,19 +109,20 @@ def render(dedup: DedupManifest, ledger: dict[str, int], findings: Findings) -> 
 <div class="two">
 <section><h2>Ledger</h2>{_table(["From records to tokens", "Count"], lines)}</section>
 <section><h2>At other thresholds</h2>
-{_table(["Threshold", "Duplicates", "Share"], at, list(findings.duplicates_at).index(settings.threshold))}
-<p class="note">Each row is a whole run of the rule. Apply one with <code>corpus dedup --threshold</code>.</p></section>
+{_table(["Threshold", "Duplicates", "Of documents", "Of bytes"], at, current)}
+<p class="note">Each row is a whole run of the rule, with these bands.
+Apply one with <code>corpus dedup --threshold</code>.</p></section>
 <section><h2>Document lengths</h2>{_lengths(findings)}
 <p class="note"><i class="kept"></i> kept <i class="removed"></i> removed</p></section>
 <section><h2>Similarity to the nearest earlier keeper</h2>
 {_histogram(findings.similarities, edges, 8, settings.threshold * SIMILARITY_BINS)}
-<p class="note">Documents that share no band with a keeper are left out. The line is the threshold.</p></section>
+<p class="note">Of documents that share a band with one. The line is the threshold.</p></section>
 </div>
 <section class="clusters"><h2>Largest clusters</h2>
 {_table(["Keeper", "Displaced", "Its text begins"], clusters) if clusters else none}</section>
 <section><h2>Removed, nearest the threshold</h2>
-{"".join(_pair(pair, findings, "removed") for pair in findings.barely_removed) or none}</section>
+{removed or none}</section>
 <section><h2>Kept, nearest the threshold</h2>
-{"".join(_pair(pair, findings, "also kept") for pair in findings.barely_kept) or none}</section>
+{kept or none}</section>
 </body></html>
 """

@@ -1,0 +1,168 @@
+"""From buckets to verdicts, one document at a time in source order.
+
+A bucket is a chain: its first member, then the members that were kept. Each document on a chain has a row, in a
+direct-mapped cache that spills to a file. Whatever reads or writes the disk returns -1 if that fails.
+"""
+
+# numba makes no difference between int and NumPy's integers.
+# mypy: disable-error-code="assignment, arg-type, return-value"
+
+from typing import Any
+
+import numpy as np
+
+from corpus_cli.stages.dedup.native import I64, U8, U32, U64, helper, kernel, pread, pwrite
+
+LONGEST_CHAIN = 16  # It keeps a huge bucket's cost linear.
+SEEN = 1024  # Pairs that are remembered, so that one is not compared again in each band that it shares.
+MILLION = 1_000_000
+KEPT, DUPLICATE, CONTAMINATED = 0, 1, 2
+# A verdict is its state, the nearest earlier keeper's number and record, and their similarity in millionths.
+STATE, OTHER, OTHER_RECORD, SIMILARITY, VERDICT = 0, 1, 2, 3, 4
+# A row is a verdict, these, the next keeper's number plus one in each lane, and the signature.
+RECORD, SET_LOW, SET_HIGH, SET_SIZE, NEXT = 4, 5, 6, 7, 8
+
+
+@helper
+def _row(rows: Any, number: int, read: bool, write: bool) -> int:
+    """Where a document's row lies in the cache."""
+    cache, tags, dirty, slots, width, store = rows
+    slot, size = number & (slots - 1), 4 * width
+    if tags[slot] != number + 1:
+        if dirty[slot] and pwrite(store, cache, slot * width, size, (np.int64(tags[slot]) - 1) * size) != size:
+            return -1
+        if read and pread(store, cache, slot * width, size, number * size) != size:
+            return -1
+        tags[slot], dirty[slot] = number + 1, 0
+    if write:
+        dirty[slot] = 1
+    return slot * width
+
+
+@helper
+def _copy(source: U32, start: int, target: U32, at: int, count: int) -> None:
+    for i in range(count):
+        target[at + i] = source[start + i]
+
+
+@helper
+def _estimate(left: U32, left_start: int, right: U32, right_start: int, size: int) -> int:
+    """The share of two signatures that agrees, in millionths."""
+    matches = np.int32(0)  # Narrow, so that the loop vectorises.
+    for p in range(size):
+        matches = np.int32(matches + np.int32(left[left_start + p] == right[right_start + p]))
+    return MILLION * matches // size
+
+
+@helper
+def _jaccard(sets: int, buffer: U64, start: int, size: int, cache: U32, row: int) -> int:
+    """The true similarity of a sorted set of shingles and a row's, in millionths."""
+    other_start = np.int64(cache[row + SET_HIGH]) << 32 | np.int64(cache[row + SET_LOW])
+    other_size = np.int64(cache[row + SET_SIZE])
+    if pread(sets, buffer, 0, 8 * size, 8 * start) != 8 * size:
+        return -1
+    if pread(sets, buffer, size, 8 * other_size, 8 * other_start) != 8 * other_size:
+        return -1
+    i, j, shared = 0, size, 0
+    while i < size and j < size + other_size:
+        left, right = buffer[i], buffer[j]
+        shared += left == right
+        i += left <= right
+        j += right <= left
+    return MILLION * shared // (size + other_size - shared)
+
+
+@helper
+def _consider(verdicts: U32, verdict: int, keeper: int, record: int, similarity: int, threshold: int) -> None:
+    """A verdict names the nearest keeper, and the earliest of equals."""
+    nearest = verdicts[verdict + SIMILARITY]
+    if similarity > nearest or (similarity == nearest and keeper < verdicts[verdict + OTHER]):
+        verdicts[verdict + STATE] = DUPLICATE if similarity >= threshold else KEPT
+        verdicts[verdict + OTHER], verdicts[verdict + OTHER_RECORD] = keeper, record
+        verdicts[verdict + SIMILARITY] = similarity
+
+
+@helper
+def _join_chains(rows: Any, tails: I64, lanes: int, number: int) -> int:
+    """Put a keeper behind each lane's tail, where the chain has room."""
+    cache = rows[0]
+    for lane in range(lanes):
+        if tails[lane] >= 0:
+            row = _row(rows, tails[lane], True, True)
+            if row < 0:
+                return -1
+            cache[row + NEXT + lane] = number + 1
+    return 0
+
+
+@kernel
+def judge_documents(
+    first: int,
+    documents: int,
+    signatures: U32,
+    size: int,
+    heads: U32,
+    lanes: int,
+    records: U32,
+    threshold: int,
+    verdicts: U32,
+    cache: U32,
+    tags: U32,
+    dirty: U8,
+    slots: int,
+    store: int,
+    sets: int,
+    spans: I64,
+    buffer: U64,
+    seen: I64,
+    tails: I64,
+) -> int:
+    """Remove each document that an earlier kept one resembles. The file `sets` is -1 without --exact."""
+    rows, exact = (cache, tags, dirty, slots, NEXT + lanes + size, store), sets >= 0
+    for d in range(documents):
+        number, verdict = first + d, d * VERDICT
+        settled, on_a_chain, has_tails = verdicts[verdict + STATE] == CONTAMINATED, False, False
+
+        for lane in range(lanes):
+            other, length, tails[lane] = np.int64(heads[d * lanes + lane]) - 1, 0, -1
+            on_a_chain |= other == number
+            while 0 <= other < number and not settled:
+                row = _row(rows, other, True, False)
+                if row < 0:
+                    return -1
+                if cache[row + STATE] == KEPT and seen[other & (SEEN - 1)] != number << 32 | other:
+                    seen[other & (SEEN - 1)] = number << 32 | other
+                    similarity = _estimate(signatures, d * size, cache, row + NEXT + lanes, size)
+                    if exact and similarity >= threshold:
+                        similarity = _jaccard(sets, buffer, spans[2 * d], spans[2 * d + 1], cache, row)
+                        if similarity < 0:
+                            return -1
+                    _consider(verdicts, verdict, other, cache[row + RECORD], similarity, threshold)
+                    settled = similarity == MILLION
+                elif lane == 0 and not exact and cache[row + STATE] == DUPLICATE:
+                    # Lane 0 is the whole signature. A copy of a removed document goes to the same keeper.
+                    settled = _estimate(signatures, d * size, cache, row + NEXT + lanes, size) == MILLION
+                    if settled:
+                        _copy(cache, row, verdicts, verdict, VERDICT)
+                following, length = np.int64(cache[row + NEXT + lane]) - 1, length + 1
+                if following < 0 and length < LONGEST_CHAIN:
+                    tails[lane], has_tails = other, True
+                other = following
+
+        if has_tails and verdicts[verdict + STATE] == KEPT:
+            on_a_chain = True
+            if _join_chains(rows, tails, lanes, number) < 0:
+                return -1
+        if on_a_chain:
+            row = _row(rows, number, False, True)
+            if row < 0:
+                return -1
+            _copy(verdicts, verdict, cache, row, VERDICT)
+            cache[row + RECORD] = records[d]
+            if exact:
+                cache[row + SET_LOW], cache[row + SET_HIGH] = spans[2 * d] & 0xFFFFFFFF, spans[2 * d] >> 32
+                cache[row + SET_SIZE] = spans[2 * d + 1]
+            for lane in range(lanes):
+                cache[row + NEXT + lane] = 0
+            _copy(signatures, d * size, cache, row + NEXT + lanes, size)
+    return 0
