@@ -3,12 +3,14 @@
 import hashlib
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from corpus_cli.core import engines, token_files
@@ -30,6 +32,7 @@ from loader.opening import Options
 TAIL_BYTES = 64 * KIB  # Most Parquet footers fit, and so take one request.
 LARGEST_FOOTER = 256 * MIB
 RECEIPTS = 4 * KIB  # Room for an entry's small files.
+COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".parquet")
 Claim = Callable[[int], None]
 
 
@@ -49,6 +52,15 @@ def _by_ranges(file: SourceFile) -> bool:
     return file.name.lower().endswith(".parquet") and bool(file.size)
 
 
+def _text_bytes(file: SourceFile) -> int:
+    return (file.size or 0) * (4 if file.name.lower().endswith(COMPRESSED) else 1)
+
+
+def _download(file: SourceFile) -> int:
+    """What lies on disk beside a block while it is tokenized."""
+    return 0 if file.is_local or _by_ranges(file) else file.size or 0
+
+
 class Blocks:
     """Makes the cache's entries with the command line's own fetcher, reader, tokenizer and writer."""
 
@@ -57,13 +69,32 @@ class Blocks:
         self._verified: dict[Path, tuple[int, int, int]] = {}
         self.built: set[str] = set()
 
-    def room(self, file: SourceFile) -> tuple[int, int]:
-        """A low estimate of a block's tokens in bytes, and what its download takes while it is tokenized."""
-        size, per_byte = file.size or 0, 0.4 if self._vocabulary.size > 1000 else 1.5
-        if _by_ranges(file):
-            return int(min(size, self._options.block_size) * per_byte), 0
-        text = size * (2 if file.name.endswith((".gz", ".zst", ".zstd", ".xz", ".bz2")) else 1)
-        return int(text * per_byte), 0 if file.is_local else size
+    def _token_bytes(self, text_bytes: int) -> int:
+        """It errs upwards: a limit that is refused at the start costs less than one that ends a run."""
+        ids_per_byte = 0.35 if self._vocabulary.size > 1000 else 1.1
+        return int(text_bytes * ids_per_byte * np.dtype(self._vocabulary.dtype).itemsize) + 3 * token_files.HEAD
+
+    def window_bytes(self, files: list[SourceFile]) -> int:
+        """About what the largest window of these files takes, with one download beside it."""
+        block_size, count = self._options.block_size, self._options.shuffle_window
+        texts: list[int] = []
+        for file in files:
+            whole, rest = divmod(_text_bytes(file), block_size) if _by_ranges(file) else (0, _text_bytes(file))
+            texts += [block_size] * min(whole, count) + [rest]
+        return sum(self._token_bytes(text) + RECEIPTS for text in sorted(texts)[-count:]) + max(map(_download, files))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """The fetcher and the readers word their advice for the command line."""
+        try:
+            yield
+        except CorpusError as error:
+            flags = r"`?(?:corpus download )?--(text-field|max-bad-fraction|max-record-size)`?"
+            message = re.sub(flags, lambda flag: f"Source({flag[1].replace('-', '_')}=...)", str(error))
+            if "since it was listed" in message:
+                message += f"; to start a new run on what it holds now, delete {self._cache.folder / 'listings'}"
+            error.args = (message,)
+            raise
 
     def _key(self, file: SourceFile, *parts: object) -> str:
         version = os.stat(file.url).st_mtime_ns if file.is_local else file.validator
@@ -86,9 +117,9 @@ class Blocks:
         from corpus_cli.core.text.parquet import Parquet
 
         entry = Entry(self._key(file, "footer"), self._load_footer, partial(self._fetch_footer, file))
-        with ExitStack() as stack:
+        with self._explained(), ExitStack() as stack:
             [footer] = self._cache.hold([entry], stack)
-        parquet, size = Parquet(io.BytesIO(footer), Request(file.source, self._read)), 0
+            parquet, size = Parquet(io.BytesIO(footer), Request(file.source, self._read)), 0
         runs: list[list[int]] = []
         for group, text_bytes in enumerate(sizes := parquet.text_bytes()):
             if not runs or size >= self._options.block_size:
@@ -161,11 +192,10 @@ class Blocks:
         yield from reader.read(raw)
 
     def _tokenize(self, block: Block, folder: Path, claim: Claim) -> None:
-        options, raw, (estimate, download) = self._options, folder / "raw", self.room(block.file)
-        taken = download + RECEIPTS
-        (folder / "receipt.json").unlink(missing_ok=True)
-        (folder / "tokens.h5").unlink(missing_ok=True)
-        claim(taken + (estimate if block.row_groups is None else 0))
+        options, raw, taken = self._options, folder / "raw", _download(block.file) + RECEIPTS
+        for leftover in ("receipt.json", "tokens.h5", "raw"):
+            (folder / leftover).unlink(missing_ok=True)
+        claim(taken + self._token_bytes(_text_bytes(block.file) if block.row_groups is None else block.size))
 
         def grow(amount: int) -> None:
             nonlocal taken
@@ -176,11 +206,11 @@ class Blocks:
         reader = documents.Reader(Request(block.file.source, self._read))
         try:
             encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.source)
-            with token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:
+            with self._explained(), token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:
                 for numbers, texts, _ in self._batches(block, reader, raw, grow):
                     writer.add(encode(texts), list(numbers))
                 file = writer.finish("tokens.h5")
         finally:
             raw.unlink(missing_ok=True)
+        self.built.add(folder.name)  # First, as another thread may take the block once it has a receipt.
         write_json(folder / "receipt.json", Tokenized(file, reader.counts.bad))
-        self.built.add(folder.name)

@@ -2,6 +2,10 @@
 
 An entry is a folder with two locks. All who read or build it share `use`, and eviction needs that lock alone. One
 builder at a time holds `build`. A builder claims its room before it writes, so the limit holds at every moment.
+
+Processes that need different windows could fill the cache and wait for each other for ever. So one that finds no room
+lets go of what it has, and queues for `turn`. Only the holder of `turn` waits for room. If that lasts it takes
+`starved`, which asks the others to let go of the windows that they are not reading at that moment.
 """
 
 import os
@@ -11,6 +15,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -20,7 +26,9 @@ from corpus_cli.core.settings import format_size
 from corpus_cli.core.tasks import advance
 
 T = TypeVar("T")
+GRACE = 2.0  # Seconds for the other ranks to leave the last window by themselves.
 LONGEST_WAIT_FOR_ROOM = 600.0
+KEY_PATTERN = "[0-9a-f]" * 32  # Whatever else lies among the entries is the user's.
 _jitter = random.SystemRandom()
 
 
@@ -34,11 +42,30 @@ class NoRoom(Exception):
     pass
 
 
+def _file_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # A builder clears what a killed one left.
+                total += os.lstat(f"{parent}/{name}").st_size
+    return total
+
+
 def _size(folder: Path) -> int:
     """What an entry takes: its claim while it is built, and then its files."""
     with suppress(OSError, ValueError):
         return int((folder / "claim").read_text())
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return _file_bytes(folder)
+
+
+def _tries() -> Iterator[float]:
+    """The seconds waited so far, again and again, with growing pauses."""
+    started, delay = time.monotonic(), 0.002
+    while True:
+        yield time.monotonic() - started
+        time.sleep(delay * _jitter.uniform(0.5, 1))
+        delay = min(1.2 * delay, 0.5)
+        advance(0)
 
 
 class Cache:
@@ -57,37 +84,44 @@ class Cache:
         if self.limit is not None and needed > self.limit:
             raise UsageError(
                 f"cache_limit is {format_size(self.limit)}, too small for one window of blocks, which needs about "
-                f"{format_size(needed)} or more; raise it, or lower shuffle_window or block_size"
+                f"{format_size(needed)}; raise it, or lower shuffle_window or block_size"
             )
 
+    def is_starved(self) -> bool:
+        """Whether some process cannot go on until others let go of their windows."""
+        if self.limit is None:
+            return False
+        with suppress(BlockingIOError), locked(self._locks / "starved", shared=True, wait=False):
+            return False
+        return True
+
     @contextmanager
-    def _use(self, entry: Entry[T], builds: bool, spare_since: float | None = None) -> Iterator[tuple[T, Path]]:
-        """It raises BlockingIOError if the entry is not there and this call is not the one to build it."""
+    def _use(self, entry: Entry[T], claim: Callable[[Path, int], int] | None) -> Iterator[tuple[T, Path]]:
+        """It raises BlockingIOError if the entry is not there, and another builds it or there is no `claim`."""
         folder = self._entries / entry.key
         with locked(self._locks / f"{entry.key}.use", shared=True):
             if (value := entry.load(folder)) is None:
-                if not builds:
+                if not claim:
                     raise BlockingIOError
                 with locked(self._locks / f"{entry.key}.build", wait=False):
                     if (value := entry.load(folder)) is None:
-                        value = self._build(entry, folder, spare_since)
+                        value = self._build(entry, folder, claim)
             with suppress(PermissionError):  # Another user's entry.
                 os.utime(folder, (now := time.time(), now))
             yield value, folder
 
-    def _build(self, entry: Entry[T], folder: Path, spare_since: float | None) -> T:
+    def _build(self, entry: Entry[T], folder: Path, claim: Callable[[Path, int], int]) -> T:
         claimed = 0
 
-        def claim(size: int) -> None:
+        def need(size: int) -> None:
             nonlocal claimed
             if size > claimed:
-                self.check_room(sum(self._held) + size if spare_since is None else 0)
-                claimed = self._claim(folder, size, spare_since)
+                claimed = claim(folder, size)
 
         for leftover in folder.glob(SCRATCH_PATTERN):
             leftover.unlink()
         try:
-            entry.build(folder, claim)
+            entry.build(folder, need)
         finally:
             with locked(self._locks / "room"):
                 (folder / "claim").unlink(missing_ok=True)
@@ -95,15 +129,16 @@ class Cache:
             raise CorpusError(f"{folder} does not read back as it was written; check that disk")
         return value
 
-    def _claim(self, folder: Path, size: int, spare_since: float | None) -> int:
+    def _claim(self, folder: Path, size: int, spare_since: float | None = None) -> int:
         """Make room for an entry of `size`, evicting the least recently used ones that nobody uses."""
+        if spare_since is None:
+            self.check_room(sum(self._held) + size)
         with locked(self._locks / "room"):
             folder.mkdir(parents=True, exist_ok=True)
             granted = size + size // 4  # Some to grow into, as each claim looks at every entry.
             if self.limit is not None:
-                others = sorted(
-                    (path.stat().st_mtime, path, _size(path)) for path in self._entries.iterdir() if path != folder
-                )
+                entries = (path for path in self._entries.glob(KEY_PATTERN) if path != folder and path.is_dir())
+                others = sorted((path.stat().st_mtime, path, _size(path)) for path in entries)
                 room = self.limit - sum(taken for *_, taken in others)
                 for used, other, taken in others:
                     if room >= size or (spare_since is not None and used >= spare_since):
@@ -117,35 +152,51 @@ class Cache:
             (folder / "claim").write_text(str(granted))
             return granted
 
+    def _await_room(self, starving: ExitStack, folder: Path, size: int) -> int:
+        tries = _tries()
+        while (waited := next(tries)) < LONGEST_WAIT_FOR_ROOM:
+            with suppress(NoRoom):
+                return self._claim(folder, size)
+            if waited > GRACE and not self.is_starved():
+                starving.enter_context(locked(self._locks / "starved"))
+        raise CorpusError(
+            f"{self.folder} is full of blocks that other processes use; raise cache_limit, or give each job its own "
+            "cache_dir"
+        )
+
     def warm(self, entry: Entry[T], spare_since: float) -> None:
-        """Build an entry ahead of need, unless another is at it or it would evict one used since that time."""
-        with suppress(BlockingIOError, NoRoom), self._use(entry, True, spare_since):
+        """Build an entry ahead of need, unless another is at it. NoRoom spares the entries used since that time."""
+        with suppress(BlockingIOError), self._use(entry, partial(self._claim, spare_since=spare_since)):
             pass
 
     def hold(self, entries: list[Entry[T]], stack: ExitStack) -> list[T]:
         """The entries' contents, safe from eviction until the stack closes. Processes share out the building."""
+        with suppress(NoRoom):
+            return self._gather(entries, stack, self._claim, gives_way=True)
+        with ExitStack() as turn:
+            for _ in _tries():
+                with suppress(BlockingIOError):
+                    turn.enter_context(locked(self._locks / "turn", wait=False))
+                    break
+            return self._gather(entries, stack, partial(self._await_room, turn), gives_way=False)
+
+    def _gather(
+        self, entries: list[Entry[T]], stack: ExitStack, claim: Callable[[Path, int], int], gives_way: bool
+    ) -> list[T]:
+        """Hold all of the entries, or none."""
         values: dict[int, T] = {}
-        builds, delay, stuck_since = False, 0.002, time.monotonic()
-        while True:
-            for index, entry in enumerate(entries):
-                try:
+        with ExitStack() as held:
+            # What is there is held first, so that building the rest cannot evict it.
+            for way in chain([None], (claim for _ in _tries())):
+                if gives_way and self.is_starved():
+                    raise NoRoom
+                for index, entry in enumerate(entries):
                     if index not in values:
-                        values[index], folder = stack.enter_context(self._use(entry, builds))
-                        self._held.append(size := _size(folder))
-                        stack.callback(self._held.remove, size)
-                        stuck_since = time.monotonic()
-                except BlockingIOError:
-                    stuck_since = time.monotonic()
-                except NoRoom:
-                    if time.monotonic() - stuck_since > LONGEST_WAIT_FOR_ROOM:
-                        raise CorpusError(
-                            f"{self.folder} is full of blocks that other processes use; raise cache_limit, or give "
-                            "each job its own cache_dir"
-                        ) from None
-            if len(values) == len(entries):
-                return [values[index] for index in range(len(entries))]
-            if builds:
-                time.sleep(delay * _jitter.uniform(0.5, 1))
-                delay = min(1.2 * delay, 0.5)
-                advance(0)
-            builds = True  # What was there is held first, so that building the rest cannot evict it.
+                        with suppress(BlockingIOError):
+                            values[index], folder = held.enter_context(self._use(entry, way))
+                            self._held.append(size := _file_bytes(folder))
+                            held.callback(self._held.remove, size)
+                if len(values) == len(entries):
+                    break
+            stack.push(held.pop_all())
+        return [values[index] for index in range(len(entries))]

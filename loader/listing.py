@@ -1,5 +1,6 @@
 """The files of a raw source. One process asks the servers, and the rest read its answer from the cache."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,11 @@ from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.sources import Entry, read_entries, resolve
 from corpus_cli.core.net.urls import is_http, public, scheme_of, unsigned
-from corpus_cli.core.settings import KIB, Network
+from corpus_cli.core.settings import KIB, Network, require
 from loader.source import Source
 
 SAMPLE = 64 * KIB
+CACHE_FOLDERS = ("blocks", "locks", "listings", "tokenizers", "packing")
 
 
 class Listing(Struct, frozen=True):
@@ -40,10 +42,13 @@ def _identity(file: SourceFile) -> object:
 
 def list_source(source: Source, folder: Path, network: Network, pins: dict[str, str]) -> Listing:
     """`pins` holds Hub sources to the commits of an earlier run."""
+    own = tuple(f"{folder.parent / name}/" for name in CACHE_FOLDERS)  # The cache may lie in a source's folder.
 
     def ask(entries: list[Entry]) -> Listing:
         spelt = [entry._replace(source=pins.get(entry.source, entry.source)) for entry in entries]
         files, pinned = resolve(spelt, folder, network, allow_partial=source.allow_partial)
+        files = [file for file in files if not (file.is_local and os.path.realpath(file.url).startswith(own))]
+        require(files, f"{source.shown} holds no data files; check the path")
         with ThreadPoolExecutor(8) as pool:
             files = list(pool.map(partial(describe, network=network), files))
         return Listing(files, {a.source: pinned[b.source] for a, b in zip(entries, spelt) if b.source in pinned})

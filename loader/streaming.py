@@ -8,10 +8,11 @@ import threading
 import time
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from itertools import pairwise, zip_longest
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.settings import MIB, require
 from corpus_cli.core.tasks import Stopped, advancing
-from loader.blocks import Block, Blocks
+from loader.blocks import Block, Blocks, Tokenized
 from loader.listing import Listing, list_source
 from loader.opening import Options
 from loader.packing import pack
@@ -33,6 +34,7 @@ from loader.stream import Shard, Stream
 
 THREADS = 2  # One can fetch while the other tokenizes.
 PATIENCE = 10.0
+WATCH_EVERY = 0.25  # Seconds.
 SLOW_START = 16 * MIB  # A larger first window comes in parts of 1, 1, 2, 4... blocks, so that training starts sooner.
 
 
@@ -42,7 +44,8 @@ class StreamedSource:
         self._blocks = Blocks(source.read, vocabulary, options)
         self._held, self._guard, self._stop = ExitStack(), threading.Lock(), threading.Event()
         self._threads: list[threading.Thread] = []
-        self._working = 0
+        self._working, self._watching = 0, False
+        self._reading = threading.RLock()  # While it is free, the window may be let go.
         self._wanted: tuple[Window, bool, float] | None = None
         self._open: tuple[Window, RowTable, np.ndarray] | None = None
         self._adopt(self._list({}))
@@ -72,13 +75,13 @@ class StreamedSource:
     def resume(self, saved: SourceState | None, listing: Listing | None) -> None:
         if listing:
             self._adopt(listing)
+        self._counted = (-1, 0, 0)  # The last window that is in the statistics.
         self.state = replace(self.state, ends=(saved and saved.ends) or {})
         self._seen = [(saved and saved.window) or Window()]  # Every window since the start or the resume.
 
     @property
     def window_bytes(self) -> int:
-        rooms = sorted(map(self._blocks.room, self._listing.files))[-self._options.shuffle_window :]
-        return sum(tokens for tokens, _ in rooms) + rooms[0][1]
+        return self._blocks.window_bytes(self._listing.files)
 
     def _deal(self, epoch: int, group: int) -> list[list[Block]]:
         """The windows of one group of files."""
@@ -107,34 +110,43 @@ class StreamedSource:
         if self._open and self._open[0] == window:
             return self._open
         options, cache = self._options, self._options.cache
-        self._open = None
-        self._held.close()
+        self._let_go()
         blocks = self._group(window.epoch, window.group)[window.index]
         self._prefetch(window)
-        shards = []
-        for block, (folder, made) in zip(blocks, cache.hold(list(map(self._blocks.entry, blocks)), self._held)):
-            shards.append(Shard(folder, made.file, block.file.name, block.file.source))
-            cache.count("cache_misses" if folder.name in self._blocks.built else "cache_hits")
-            self._blocks.built.discard(folder.name)
-            cache.count("bad_records", made.bad_records)
-            if made.bad_records:
-                warnings.warn(f"{self._source.shown} has bad records, which are skipped; see stats()", stacklevel=1)
+        held = cache.hold(list(map(self._blocks.entry, blocks)), self._held)
         self._prefetch(window, held=True)
+        shards = [Shard(folder, made.file, b.file.name, b.file.source) for b, (folder, made) in zip(blocks, held)]
         stream, length = Stream(shards, self._vocabulary), options.context_length
         table: RowTable = pack(stream, length) if options.packing == "best_fit" else Windows(stream, length, length)
-        if options.packing == "concat":
-            cache.count("tail_tokens", tail := max(0, stream.tokens - 1 - table.count * length))
-            if tail > stream.tokens / 20:
-                warnings.warn(
-                    f"the windows of {self._source.shown} are so small that their tails, which fill no row, lose over "
-                    "5% of the tokens; raise shuffle_window or block_size, or use packing='best_fit'",
-                    stacklevel=1,
-                )
+        if (place := (window.epoch, window.group, window.index)) > self._counted:
+            self._counted = place
+            self._account(held, stream.tokens, table.count)
         if window.rows not in (None, table.count):
             raise CorpusError(f"{self._source.shown} has changed: a window has {table.count} rows, not {window.rows}")
         order = shuffled(table.count, options.seed, self.name, window.epoch, "rows", window.group, window.index)
         self._open = replace(window, rows=table.count), table, order
         return self._open
+
+    def _let_go(self) -> None:
+        self._open = None
+        self._held.close()
+
+    def _account(self, held: list[tuple[Path, Tokenized]], tokens: int, rows: int) -> None:
+        cache, shown = self._options.cache, self._source.shown
+        for folder, made in held:
+            cache.count("cache_misses" if folder.name in self._blocks.built else "cache_hits")
+            self._blocks.built.discard(folder.name)
+            cache.count("bad_records", made.bad_records)
+            if made.bad_records:
+                warnings.warn(f"{shown} has bad records, which are skipped; see stats()", stacklevel=1)
+        if self._options.packing == "concat":
+            cache.count("tail_tokens", tail := max(0, tokens - 1 - rows * self._options.context_length))
+            if tail > tokens / 20:
+                warnings.warn(
+                    f"the windows of {shown} are so small that their tails, which fill no row, lose over 5% of the "
+                    "tokens; raise shuffle_window or block_size, or use packing='best_fit'",
+                    stacklevel=1,
+                )
 
     def reach(self, count: int) -> None:
         """Learn the windows that hold the first `count` rows."""
@@ -147,7 +159,8 @@ class StreamedSource:
             if window.epoch == self._source.epochs:
                 self.state = replace(self.state, ends={**(self.state.ends or {}), window.epoch: window.first_row})
                 raise EndSeen
-            self._seen[len(self._seen) - (window is last) :] = [self._enter(window)[0]]
+            with self._reading:
+                self._seen[len(self._seen) - (window is last) :] = [self._enter(window)[0]]
 
     def _holding(self, number: int) -> Window:
         window = self._seen[bisect_right(self._seen, number, key=lambda window: window.first_row) - 1]
@@ -164,14 +177,19 @@ class StreamedSource:
     def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
         groups, start = [], 0
         while start < len(numbers):
-            self.reach(int(numbers[start]) + 1)
-            window, table, order = self._enter(self._holding(int(numbers[start])))
-            stop = int(numbers.searchsorted(window.first_row + table.count))
-            rows = table.read(order[numbers[start:stop] - window.first_row], with_spans)
-            rows.parts = list(map(bytes, rows.parts))  # The blocks may be let go before these rows are served.
-            groups.append((np.arange(start, stop), rows))
-            start = stop
+            with self._reading:
+                rows = self._read_in_window(numbers[start:], with_spans)
+            groups.append((np.arange(start, start := start + len(rows.counts)), rows))
         return Rows.merge(groups)
+
+    def _read_in_window(self, numbers: np.ndarray, with_spans: bool) -> Rows:
+        """Those of the rows that share a window with the first."""
+        self.reach(int(numbers[0]) + 1)
+        window, table, order = self._enter(self._holding(int(numbers[0])))
+        stop = numbers.searchsorted(window.first_row + table.count)
+        rows = table.read(order[numbers[:stop] - window.first_row], with_spans)
+        rows.parts = list(map(bytes, rows.parts))  # The blocks may be let go before these rows are served.
+        return rows
 
     def _upcoming(self, window: Window, held: bool) -> Iterator[Block]:
         """The window's other blocks, or once it is held, those of the next `prefetch` whole windows."""
@@ -191,10 +209,21 @@ class StreamedSource:
             self._threads = list(filter(threading.Thread.is_alive, self._threads))
             while self._working < (THREADS if held else THREADS - 1):
                 self._working += 1
-                self._threads.append(
-                    threading.Thread(target=self._work, args=[self._stop], name="corpus-blocks", daemon=True)
-                )
-                self._threads[-1].start()
+                self._start(self._work)
+            if self._options.cache.limit is not None and not self._watching:
+                self._watching = True
+                self._start(self._give_way)
+
+    def _start(self, task: Callable[[threading.Event], None]) -> None:
+        self._threads.append(threading.Thread(target=task, args=[self._stop], name="corpus-blocks", daemon=True))
+        self._threads[-1].start()
+
+    def _give_way(self, stop: threading.Event) -> None:
+        """This rank's trainer may be waiting for the very rank that has no room for its window."""
+        while not stop.wait(WATCH_EVERY):
+            if self._options.cache.is_starved() and self._reading.acquire(blocking=False):
+                self._let_go()
+                self._reading.release()
 
     def _work(self, stop: threading.Event) -> None:
         def check(_: int) -> None:
@@ -209,7 +238,7 @@ class StreamedSource:
                     return
                 done = window, held, since = self._wanted
             # A fault here loses nothing: the window that needs the block meets it again, and raises it.
-            with advancing(check), suppress(CorpusError, OSError, Stopped):
+            with advancing(check), suppress(Exception, Stopped):
                 for block in self._upcoming(window, held):
                     check(0)
                     self._options.cache.warm(self._blocks.entry(block), since)
@@ -217,9 +246,8 @@ class StreamedSource:
     def close(self) -> None:
         with self._guard:
             self._stop.set()
-            self._stop, self._working, threads = threading.Event(), 0, self._threads
+            self._stop, self._working, self._watching, threads = threading.Event(), 0, False, self._threads
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(PATIENCE)
-        self._open = None
-        self._held.close()
+        self._let_go()

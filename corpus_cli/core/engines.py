@@ -40,9 +40,10 @@ def slow_engine_advice(vocabulary: Vocabulary, engine: str) -> str | None:
 
 
 def versions(engine: str) -> dict[str, str]:
-    from importlib.metadata import version
+    from importlib.metadata import distributions
 
-    return {name: version(name) for name in ("tokenizers", engine)}
+    # An engine need not be installed, if the tokenizer is `bytes` or every shard is done.
+    return {name: found.version for name in ("tokenizers", engine) for found in list(distributions(name=name))[:1]}
 
 
 def set_threads(count: int) -> None:
@@ -93,9 +94,10 @@ class _CheckedGigatoken:
         try:
             self._tokenizer = gigatoken.Tokenizer.from_json(msgspec.json.encode(spec))
         except Exception as error:
-            raise CorpusError(f"gigatoken cannot run this tokenizer ({error}); use --engine tokenizers") from None
+            reason = str(error).partition("\n")[0]
+            raise CorpusError(f"gigatoken cannot run this tokenizer ({reason}); use --engine tokenizers") from None
         self._reference, self._name, self._credit = _reference(path), name, 0
-        for probe in PROBES + [f"a{token['content']} b {token['content']}" for token in added[:32]]:
+        for probe in [*PROBES, "".join(f"a{token['content']} b {token['content']}" for token in added) or "a"]:
             self._compare(probe, self._tokenizer.encode(probe), f"the probe {probe[:40]!r}")
 
     def _compare(self, text: str, ids: np.ndarray, what: str) -> None:

@@ -128,6 +128,7 @@ def is_intact(folder: Path, entry: TokenFile, vocabulary: Vocabulary) -> bool:
         with (folder / entry.path).open("rb") as file:
             return (
                 os.fstat(file.fileno()).st_size == layout.file_bytes
+                and layout.tokens == HEAD
                 and digest_ranges(file, (HEAD, id_bytes)).hexdigest() == entry.sha256
                 and _other_hashes(
                     file, layout.file_bytes, id_bytes, layout.offsets, layout.records, entry.document_count
