@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from corpus_cli.core.errors import UsageError
+from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import fingerprint, locked, recall, write_bytes, write_json
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.settings import Network, require
@@ -54,7 +54,12 @@ def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
     with locked(pin.with_suffix(".lock")):
         vocabulary = None if Path(name).is_absolute() else recall(pin, Vocabulary)
         if not (vocabulary and has_copy(options.tokenizers, vocabulary)):
-            write_json(pin, vocabulary := find_vocabulary(name, *tokens, options.tokenizers))
+            try:
+                write_json(pin, vocabulary := find_vocabulary(name, *tokens, options.tokenizers))
+            except CorpusError as error:
+                if known:  # Most often another tokenizer, which lacks the workspace's EOS.
+                    raise UsageError(f"{error}. Or leave out tokenizer=: the workspace has {known.source}") from None
+                raise
         return vocabulary
 
 
@@ -65,7 +70,9 @@ def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Option
         used["the tokenizer argument"] = _named_vocabulary(options, first.stream.vocabulary if first else None)
     require(used, "a raw source needs a tokenizer, as in tokenizer='openai-community/gpt2'; is this a workspace?")
     names_tokens = options.eos_token or options.bos_token
-    require(options.tokenizer or not names_tokens, "eos_token and bos_token go with tokenizer=; a workspace has its own")
+    require(
+        options.tokenizer or not names_tokens, "eos_token and bos_token go with tokenizer=; a workspace has its own"
+    )
     (name, vocabulary), *others = used.items()
     for other_name, other in others:
         if other.identity != vocabulary.identity:

@@ -136,5 +136,7 @@ def test_sources_with_different_tokenizers_are_refused(spaces, tmp_path, gpt2):
     other = prepare(tmp_path, [prose(0, 5)], tokenizer=gpt2)
     with pytest.raises(ValueError, match=r"tokenizers differ: source 'other' .* source 'web'"):
         TokenLoader({"web": spaces["web"], "other": other}, T, 4)
+    with pytest.raises(ValueError, match="leave out tokenizer="):
+        TokenLoader(other, T, 4, tokenizer="bytes", cache_dir=tmp_path)
     with pytest.raises(ValueError, match="the tokenizer has changed"):
         TokenLoader(other, T, 4).load_state_dict(TokenLoader(spaces["web"], T, 4).state_dict())

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from loader import CorpusError, Source, TokenLoader
-from tests.support import prepare, prose, stored_documents
+from tests.support import corpus, prepare, prose, stored_documents
 
 T = 32
 
@@ -176,6 +176,13 @@ def test_an_abandoned_iterator_does_not_disturb_the_next_validation_pass(web):
     seen = rows_of(islice(whole, 3))
     del peek
     assert seen + rows_of(whole) == stored_rows(web, "validation")
+
+
+def test_a_lock_admits_only_its_own_data(spaces, tmp_path):
+    corpus("pin", lock := tmp_path / "web.lock", "--dir", spaces["web"])
+    assert len(TokenLoader(spaces["web"], T, 4, steps=3, lock=lock)) == 3
+    with pytest.raises(CorpusError, match="lock"):
+        TokenLoader(spaces | {"code": Source(spaces["code"], lock=lock)}, T, 4)
 
 
 def test_a_device_changes_no_batch(spaces):
