@@ -14,8 +14,8 @@ from corpus_cli.core.net.fetch import fetch, held
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.remote import SourceFile, unique_names
 from corpus_cli.core.net.sources import read_entries, resolve
-from corpus_cli.core.net.urls import HIDDEN, is_http
-from corpus_cli.core.settings import DownloadSettings
+from corpus_cli.core.net.urls import is_http, is_redacted
+from corpus_cli.core.settings import DownloadSettings, require
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
 from corpus_cli.core.text.detect import refuse_stand_in
 from corpus_cli.core.workspace import Workspace
@@ -43,16 +43,21 @@ def _under_lock(files: list[SourceFile], lock: Lock) -> list[SourceFile]:
     return [replace(file, sha256=shard.sha256) for file, shard in zip(files, lock.shards)]
 
 
-def _files(workspace: Workspace, settings: DownloadSettings, progress: Progress) -> list[SourceFile]:
+def _files(workspace: Workspace, settings: DownloadSettings, progress: Progress) -> tuple[list[SourceFile], list[str]]:
+    """The files to take, and why any source could not be listed."""
     lock = workspace.lock
     if not settings.sources:
         if lock:
-            return [SourceFile(shard.source, sha256=shard.sha256) for shard in lock.shards]
+            return [SourceFile(shard.source, sha256=shard.sha256) for shard in lock.shards], []
+        require(not settings.refresh, "--refresh needs the sources; give them again")
         if last := workspace.last(DownloadManifest):
-            return [SourceFile(shard.source, sha256=shard.sha256) for shard in last.shards][: settings.limit]
+            if workspace.unfinished_download.exists():
+                progress("Going back to the sources of the last finished download; a later one did not finish.")
+            return [SourceFile(shard.source, sha256=shard.sha256) for shard in last.shards][: settings.limit], []
         raise UsageError("there is nothing to download; give a list such as urls.txt, a URL, a file or a folder")
     entries = read_entries(settings.sources, settings.network)
     pins = Path(settings.cache_dir).expanduser() / ".listings" if settings.cache_dir else workspace.listings
+    failures: list[str] = []
     files, _ = resolve(
         entries,
         pins,
@@ -60,9 +65,13 @@ def _files(workspace: Workspace, settings: DownloadSettings, progress: Progress)
         allow_partial=settings.allow_partial,
         refresh=settings.refresh,
         commits=[shard.source for shard in lock.shards] if lock else [],
+        limit=settings.limit,
+        failed=None if lock else failures.append,
         progress=progress,
     )
-    return _under_lock(files[: settings.limit], lock) if lock else files[: settings.limit]
+    if inside := [file.url for file in files if file.is_local and file.url.startswith(f"{workspace.raw}/")]:
+        raise UsageError(f"{inside[0]} lies in the workspace's own raw folder; choose another --dir")
+    return _under_lock(files, lock) if lock else files, failures
 
 
 def _size(settings: DownloadSettings, file: SourceFile) -> SourceFile | str:
@@ -83,8 +92,9 @@ def list_sources(
     workspace: Workspace, settings: DownloadSettings, executor: Executor = SERIAL, progress: Progress = silent
 ) -> list[SourceFile]:
     """The files that `download` would take, with their sizes where servers tell them."""
-    results = executor.map(partial(_size, settings), _files(workspace, settings, progress))
-    _raise_failures(results, "cannot be reached", "Mend or remove them.")
+    files, unlisted = _files(workspace, settings, progress)
+    results = executor.map(partial(_size, settings), files)
+    _raise_failures([*unlisted, *results], "cannot be reached", "Mend or remove them.")
     return [file for file in results if isinstance(file, SourceFile)]
 
 
@@ -119,7 +129,7 @@ def _take(workspace: Workspace, settings: DownloadSettings, task: _Task) -> tupl
             link(workspace.root / earlier.path, destination)
         elif file.is_local:
             sha256 = _take_local(file, destination)
-        elif HIDDEN in file.url:
+        elif is_redacted(file.url):
             raise CorpusError("its URL held secrets, which are never stored; give the list of sources again")
         else:
             if settings.refresh and is_http(file.url):
@@ -141,23 +151,31 @@ def _take(workspace: Workspace, settings: DownloadSettings, task: _Task) -> tupl
     return RawShard(name, file.source, workspace.relative(destination), sha256, size), fetched
 
 
+def _are_shards_of(manifest: DownloadManifest, files: list[SourceFile]) -> bool:
+    return len(files) == len(manifest.shards) and all(
+        file.source == shard.source and file.sha256 in (None, shard.sha256)
+        for file, shard in zip(files, manifest.shards)
+    )
+
+
 def download(
     workspace: Workspace, settings: DownloadSettings, executor: Executor = SERIAL, progress: Progress = silent
 ) -> Downloaded:
     with workspace.writing():
-        files = _files(workspace, settings, progress)
+        files, unlisted = _files(workspace, settings, progress)
         last = workspace.last(DownloadManifest)
         earlier = {(shard.sha256, key): shard for shard in (last.shards if last else []) for key in ("", shard.source)}
         tasks = [
             _Task(name, file, earlier.get((str(file.sha256), file.source)) or earlier.get((str(file.sha256), "")))
             for name, file in zip(unique_names(files), files)
         ]
-        if last and [shard.source for shard in last.shards] != [file.source for file in files]:
+        if last and (unlisted or not _are_shards_of(last, files)):
             write_bytes(workspace.unfinished_download, b"")  # The old manifest must not pass for this download.
         sizes = [file.size for file in files if file.size is not None]
         tick = ticker(progress, "download", sum(sizes) if len(sizes) == len(files) else None)
         results = executor.map(partial(_take, workspace, settings), tasks, tick)
-        _raise_failures(results, "failed", "No manifest was written. Run the same command again to fetch only these.")
+        advice = "No manifest was written. Run the same command again to fetch only these."
+        _raise_failures([*unlisted, *results], "failed", advice)
 
         taken = [result for result in results if not isinstance(result, str)]
         shards = [shard for shard, _ in taken]

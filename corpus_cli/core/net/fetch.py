@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -54,7 +55,7 @@ def fetch(
         transfer = _Transfer(file, partial, network, resume_only, received)
         advance(partial.size)
         try:
-            retry(transfer.attempt, network, lambda: partial.size)
+            retry(transfer.attempt, network, lambda: transfer.discarded + partial.size)
         except OSError:
             raise  # After a failed write or sync, only the last checkpoint is known to be durable.
         except BaseException:
@@ -74,6 +75,8 @@ class _Transfer:
         self.resume_only, self.received = resume_only, received
         self.hash_is_known = bool(file.sha256 or file.git_oid)
         self.unproven_ends: set[bytes] = set()
+        self.least_size = max(partial.size, 1)  # What the server has shown the file to hold.
+        self.discarded = 0  # By the first restart alone, so that endless restarts do not pass for progress.
         self.had_wrong_hash = False
 
     def attempt(self) -> None:
@@ -91,6 +94,7 @@ class _Transfer:
     def _restart(self) -> None:
         if self.resume_only:
             raise CorpusError("the server cannot go on from the checkpoint, and --resume-only forbids starting over")
+        self.discarded = self.discarded or self.partial.size
         self.partial.restart()
 
     def _continues(self, reply: Reply) -> bool:
@@ -105,20 +109,30 @@ class _Transfer:
         same_version = reply.validator is not None and reply.validator == partial.validator
         return reply.gzipped == partial.gzipped and (same_version or self.hash_is_known)
 
+    def _check_replacement(self, reply: Reply) -> None:
+        """A login page, or an answer cut before its body, must not cost the bytes already held."""
+        if reply.start == 0 and reply.total != 0:
+            if not (head := next(reply.chunks, b"")):
+                raise Transient("the connection dropped")
+            refuse_stand_in(head[:1024], self.file.name)
+            reply.chunks = chain([head], reply.chunks)
+
     def _receive(self) -> None:
         """Return once the file is complete."""
         partial = self.partial
         validator = None if self.hash_is_known else partial.validator
         with open_range(self.file, self.network, partial.size, validator=validator) as reply:
             check_pin(self.file, reply)
+            self.least_size = reply.total or max(self.least_size, partial.size)
             if partial.size and not self._continues(reply):
+                self._check_replacement(reply)
                 self._restart()
             if reply.start != partial.size or (reply.past_end and reply.total != partial.size):
                 raise Transient("the server sent another range or version than the one asked for")
             if reply.past_end:
                 return
             partial.validator, partial.gzipped = reply.validator, reply.gzipped
-            if reply.total is not None:
+            if reply.total is not None or not partial.size:
                 partial.expected_size = reply.total
             for chunk in reply.chunks:
                 self.received(len(chunk))
@@ -128,7 +142,8 @@ class _Transfer:
         if partial.expected_size is None and reply.start == 0:
             # A body with no length may have been cut. A known hash proves its end; so does asking for more, or,
             # where the server ignores ranges, getting the same bytes twice.
-            if self._hash_matches() if self.hash_is_known else partial.digest.digest() in self.unproven_ends:
+            is_repeat = partial.size >= self.least_size and partial.digest.digest() in self.unproven_ends
+            if is_repeat or (self.hash_is_known and self._hash_matches()):
                 return
             self.unproven_ends.add(partial.digest.digest())
         raise Transient("the server ended the file early, or cannot show that it did not")

@@ -16,6 +16,10 @@ from corpus_cli.core.net.retry import Transient, retry
 from corpus_cli.core.settings import Network
 
 CONVERSION = "refs/convert/parquet"
+_PARTIAL = (
+    "the Hub's Parquet conversion is partial, about the first 5 GB; "
+    "take it anyway with --allow-partial (in the loader, allow_partial=True)"
+)
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _REVISION = r"(?P<revision>refs/convert/[\w-]+|refs/pr/\d+|[^/~]*)"
 _BY_PATH = re.compile(rf"hf://datasets/{_REPO}(?:@{_REVISION}(?:~(?P<files>parquet))?)?(?:/(?P<path>.*))?")
@@ -44,6 +48,7 @@ def parse(source: str) -> HubPath:
     repo, revision, files = match["repo"], unquote(match["revision"] or ""), match["files"]
     if by_path:
         return HubPath(repo, revision or (CONVERSION if files else "main"), path=(match["path"] or "").strip("/"))
+    files = "parquet" if revision == CONVERSION else files
     return HubPath(repo, revision or "main", files, config=match["config"], split=match["split"])
 
 
@@ -68,14 +73,15 @@ def file_url(source: str) -> str:
 
 
 class _Repo:
-    def __init__(self, name: str, network: Network) -> None:
-        self.name, self.network = name, network
+    def __init__(self, name: str, network: Network, answers: dict[str, Any]) -> None:
+        self.name, self.network, self.answers = name, network, answers
 
     def _ask(self, path: str, kind: type | None) -> tuple[Any, str | None]:
         """The answer, and the query of its next page. Mirrors link back to huggingface.co, so the host is dropped."""
+        url = f"{http.hub_endpoint()}/api/datasets/{self.name}/{path}"
 
         def attempt() -> tuple[Any, str | None]:
-            with http.get(f"{http.hub_endpoint()}/api/datasets/{self.name}/{path}", self.network) as response:
+            with http.get(url, self.network) as response:
                 data = b"".join(http.body(response, self.network))
             try:
                 following = response.links.get("next", {}).get("url", "")
@@ -84,7 +90,9 @@ class _Repo:
                 raise Transient("the answer is not the Hub's; check HF_ENDPOINT") from None
 
         _require_online()
-        return retry(attempt, self.network)
+        if url not in self.answers:
+            self.answers[url] = retry(attempt, self.network)
+        return self.answers[url]
 
     def pin(self, revision: str) -> tuple[str, dict[str, Any]]:
         """The commit that a revision stands at, and the data set's card."""
@@ -156,6 +164,11 @@ def _converted(repo: _Repo, place: HubPath, commit: str, config: str, allow_part
         if match := re.fullmatch(r"[^/]+/(.+?)(?:-part(\d+))?/[^/]+\.parquet", path):
             by_split.setdefault(match[1], []).append((int(match[2] or 0), path, file))
     files = by_split.get(place.split) or by_split.get(f"partial-{place.split}")
+    if not by_split and place.revision not in ("main", CONVERSION):
+        raise CorpusError(
+            "that revision has no such files that corpus reads, and the Parquet conversion follows main alone; "
+            "check the config, or leave out the revision"
+        )
     if not by_split:
         raise CorpusError(
             f"the Hub's Parquet conversion has no config {config!r}; name one, as hf://ORG/NAME/CONFIG/SPLIT"
@@ -164,20 +177,26 @@ def _converted(repo: _Repo, place: HubPath, commit: str, config: str, allow_part
         names = {name.removeprefix("partial-") for name in by_split}
         raise CorpusError(f"there is no split {place.split!r}; {suggestion(place.split, names)}")
     if place.split not in by_split and not allow_partial:
-        raise CorpusError(
-            "the Hub's Parquet conversion is partial, about the first 5 GB; "
-            "take it anyway with --allow-partial (in the loader, allow_partial=True)"
-        )
+        raise CorpusError(_PARTIAL)
     return [file for *_, file in sorted(files, key=lambda entry: entry[:2])]
 
 
-def list_files(source: str, network: Network, allow_partial: bool) -> tuple[str, list[SourceFile]]:
-    """A spelling of the source that always gives these files, and the files."""
+def list_files(
+    source: str, network: Network, allow_partial: bool, answers: dict[str, Any]
+) -> tuple[str, list[SourceFile]]:
+    """A spelling of the source that always gives these files, and the files.
+
+    Sources that share `answers` see one commit of each data set, and spend the Hub's rate limit once.
+    """
     place = parse(source)
-    repo = _Repo(place.repo, network)
+    repo = _Repo(place.repo, network, answers)
     commit, card = repo.pin(place.revision)
     if place.path is not None:
-        return f"hf://datasets/{place.repo}@{commit}/{place.path}", _by_path(repo, commit, place.path)
+        files = _by_path(repo, commit, place.path)
+        unasked = place.revision == CONVERSION and not allow_partial and "partial-" not in place.path
+        if unasked and any("/partial-" in str(parse(file.url).path) for file in files):
+            raise CorpusError(_PARTIAL)
+        return f"hf://datasets/{place.repo}@{commit}/{place.path}", files
 
     def pinned(commit: str, files: str, config: str | None) -> str:
         return "/".join(filter(None, (f"hf://{place.repo}@{commit}~{files}", config, place.split)))

@@ -17,7 +17,7 @@ _KEYWORDS = {
     "test": "test|testing|eval|evaluation",
 }
 _PACKED = r"(\.(gz|zst|zstd|xz|bz2))"
-_READABLE = re.compile(rf".*(\.(jsonl?|ndjson|parquet|txt|wet|tar){_PACKED}?|\.tgz|/[^./]*{_PACKED})", re.IGNORECASE)
+_READABLE = re.compile(rf".*(\.(jsonl?|ndjson|parquet|txt|wet|tar|tgz)|{_PACKED})", re.IGNORECASE)
 _UNREADABLE = re.compile(rf".*\.(csv|tsv|arrow|zip|xml){_PACKED}?", re.IGNORECASE)
 
 
@@ -55,6 +55,8 @@ def patterns_of(config: dict[str, Any], split: str) -> list[str]:
 
     by_split: dict[str, list[str]] = {}
     for entry in listed(config.get("data_files") or []):
+        if isinstance(entry, dict) and not {"split", "path"} <= entry.keys():
+            raise CorpusError("its card's data_files are malformed; name the files, as hf://datasets/ORG/NAME/PATH")
         name, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         by_split.setdefault(str(name), []).extend(listed(paths))
     if by_split and split not in by_split:
@@ -63,7 +65,7 @@ def patterns_of(config: dict[str, Any], split: str) -> list[str]:
 
 
 def _is_data(path: str) -> bool:
-    return not is_bystander(path) and bool(_READABLE.fullmatch(f"/{path}") or _UNREADABLE.fullmatch(path))
+    return not is_bystander(path) and bool(_READABLE.fullmatch(path) or _UNREADABLE.fullmatch(path))
 
 
 def infer_split(paths: list[str], folder: str, split: str) -> list[str]:

@@ -42,6 +42,10 @@ def public(source: str) -> str:
     return f"{place}?{'&'.join(shown)}" if shown else place
 
 
+def is_redacted(source: str) -> bool:
+    return is_http(source) and bool(re.search(rf"[?&=]{HIDDEN}(&|$)", source))
+
+
 def unsigned(source: str) -> str:
     """The source less its credentials, so that a freshly signed URL goes on where the expired one stopped."""
     if not is_http(source):

@@ -90,7 +90,7 @@ def _members(stream: BinaryIO, request: Request, wanted: tuple[str, ...]) -> Ite
                     content.read() if content else b"",
                 )
     except tarfile.TarError as error:
-        raise CorpusError(f"{request.name} is a truncated or damaged tar ({error}); get a whole copy") from None
+        raise CorpusError(f"{request.name} is truncated or damaged as a tar ({error}); get a whole copy") from None
 
 
 def _samples(stream: BinaryIO, request: Request) -> Iterator[tuple[Text, Fields]]:

@@ -62,4 +62,7 @@ def detect(head: bytes, name: str) -> str:
         raise CorpusError(f"{name} is a {suffix.upper()} table; convert it to JSONL or Parquet")
     if suffix in ("parquet", "tar", "tgz", "wet", "warc") or b"\0" in head:
         raise CorpusError(f"{name} is damaged, or in no format that corpus reads: {_FORMATS}")
+    entries = [line for line in lines[:100] if not line.startswith(b"#")]
+    if suffix != "txt" and entries and all(re.match(rb"\s*(https?|hf|s3|gs)://", line) for line in entries):
+        raise CorpusError(f"{name} is a list of sources, not data; end its name in .txt, or pipe it to `download -`")
     return "text"

@@ -39,7 +39,8 @@ class Parquet:
             missing = request.no_field(paths)
             raise CorpusError(f"{request.name} has {missing.reason}: {missing.advice}")
         column = columns[self._columns[0]]
-        if field != EVERY_FIELD and (column.physical_type != "BYTE_ARRAY" or column.max_repetition_level):
+        is_text = column.physical_type == "BYTE_ARRAY" or str(column.logical_type) == "Null"
+        if field != EVERY_FIELD and (not is_text or column.max_repetition_level):
             raise CorpusError(
                 f"{request.name}: column {field!r} does not hold strings; choose another with --text-field"
             )
