@@ -75,6 +75,14 @@ def test_a_change_deep_in_unspaced_text_is_shown_by_itself(tmp_path):
     assert [line for line in explain(workspace, "0:2").diff if line[0] != " "] == [f"- {han[500]}", "+ 猫", "+ 犬"]
 
 
+def test_changes_far_apart_in_a_long_document_are_each_found():
+    first, second = prose(0, 2, (30_000, 30_000))
+    stretches = compare(f"{first} {second}", f"one {first} two\n\n{second} three")
+    assert [(old.strip(), new.strip()) for same, old, new in stretches if not same] == [
+        ("", word) for word in ("one", "two", "three")
+    ]
+
+
 @pytest.mark.parametrize("words", [1, 5, 300, 20_000])
 def test_a_comparison_holds_both_texts_whole_and_calls_only_equal_parts_the_same(words):
     rng = random.Random(words)

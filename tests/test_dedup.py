@@ -1,4 +1,6 @@
 import random
+import resource
+from functools import partial
 
 import duckdb
 import pytest
@@ -8,7 +10,7 @@ from corpus_cli.core.settings import MIB, DownloadSettings, TokenizeSettings
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download import download
 from corpus_cli.stages.tokenize import tokenize
-from tests.support import jsonl, prose, summary
+from tests.support import corpus, jsonl, prose, summary
 from tests.twins import brute_force, edited, families, fetched, judge, names, signatures, tombstones, true_jaccard
 
 
@@ -86,6 +88,14 @@ def test_verdicts_do_not_depend_on_memory_workers_or_folder(tmp_path, exact):
     assert printed["manifest_sha256"] == judge(small, memory=MIB, exact=exact).manifest.sha256
     assert (printed["documents"], printed["kept"] + printed["removed"], printed["shards_signed"]) == (4000, 4000, 2)
     assert not small.scratch.exists()
+
+
+def test_a_disk_that_fills_under_the_judge_stops_it_and_leaves_the_last_verdicts(tmp_path):
+    judge(workspace := fetched(tmp_path, [families(3, 4000)]))
+    before, limit = tombstones(workspace), partial(resource.setrlimit, resource.RLIMIT_FSIZE, (MIB, MIB))
+    done = corpus("dedup", "--dir", workspace.root, "--memory", "1MiB", "--threshold", 0.9, status=1, preexec_fn=limit)
+    assert "scratch" in done.stderr and "The disk is full" in done.stderr
+    assert tombstones(workspace) == before
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -81,9 +81,9 @@ def _diff(keeper: str, text: str) -> list[str]:
     lines, before = [], ""
     for same, old, new in compare(keeper, text):
         if same:
-            before = old[-CONTEXT:].strip()
+            before = (before + old)[-CONTEXT:]
         else:
-            lines += [f"  …{before}"] * bool(before)
+            lines += [f"  …{before.strip()}"] * bool(before)
             lines += [f"{sign} {shorten(part.strip(), EXCERPT)}" for sign, part in (("-", old), ("+", new)) if part]
             before = ""
     return lines if len(lines) <= MOST_LINES else [*lines[:MOST_LINES], "  … and more"]

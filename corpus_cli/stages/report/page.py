@@ -1,5 +1,6 @@
 """The report's HTML. It has no script and loads nothing, and all text from the corpus is escaped."""
 
+import re
 from html import escape
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def _side(stretches: list[Stretch], texts: list[str], place: Place, label: str) 
     parts = []
     for stretch, text in zip(stretches[:MOST_STRETCHES], texts):
         shown = escape(shorten(text, CONTEXT if stretch.same else MOST_MARKED))
-        parts.append(shown if stretch.same or not text else f"<mark>{shown}</mark>")
+        parts.append(shown if stretch.same else re.sub(r"\S(.*\S)?", r"<mark>\g<0></mark>", shown))
     more = " …" * (len(stretches) > MOST_STRETCHES)
     return f'<div><h4>{escape(str(place))} · {label}</h4><p dir="auto">{"".join(parts)}{more}</p></div>'
 
