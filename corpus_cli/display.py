@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 LOG_SECONDS, DRAW_SECONDS = 10.0, 0.1
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_results: TextIO | None = None
 
 
 def plain(text: str) -> str:
@@ -32,15 +33,16 @@ def tell(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
 
 
-def show(text: str) -> None:
-    print(plain(text), flush=True)
+def reserve_stdout() -> None:
+    """From now on, whatever a library prints goes to stderr, and stdout holds the result alone."""
+    global _results
+    _results, sys.stdout = sys.stdout, sys.stderr
 
 
 def result(as_json: bool, summary: Any, text: str) -> None:
     if as_json:
-        print(_CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(summary).decode()))
-    else:
-        show(text)
+        text = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(summary).decode())
+    print(plain(text), file=_results or sys.stdout, flush=True)
 
 
 def _amounts(step: Step, seconds: float) -> str:
@@ -67,6 +69,7 @@ def progress() -> Iterator[Progress]:
         # Drawn by the caller: with a drawing thread about, workers could not be forked.
         columns = "{task.description:<9}", rich.BarColumn(), "{task.fields[amounts]}"
         bars = rich.Progress(*columns, console=console.Console(stderr=True), auto_refresh=False)
+        bars.console.width -= 4  # Room for the ^C that a terminal echoes, which would otherwise push the bars down.
         bars.start()
     current: Step | None = None
     started = shown = updated = 0.0
@@ -98,7 +101,7 @@ def progress() -> Iterator[Progress]:
             if bars:
                 bars.add_task(event.name, total=event.total, amounts="")
         current, updated = event, time.monotonic()
-        if updated - shown >= (DRAW_SECONDS if bars else LOG_SECONDS):
+        if updated - shown >= (DRAW_SECONDS if bars else LOG_SECONDS) and (bars or event.done != event.total):
             draw()
 
     try:

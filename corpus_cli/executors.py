@@ -4,8 +4,10 @@ import logging
 import multiprocessing
 import os
 import queue
+import re
 import secrets
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -177,13 +179,17 @@ class Ray:
         require(workers is None or workers > 0, "--workers must be at least 1")
         self._ray = ray
         if not ray.is_initialized():
+            address = address or os.environ.get("RAY_ADDRESS", "auto")
             try:
-                ray.init(
-                    address or os.environ.get("RAY_ADDRESS", "auto"), log_to_driver=False, logging_level=logging.ERROR
-                )
-            except (ConnectionError, RuntimeError, ValueError):
-                where = f"at {address}" if address else "on this machine"
-                raise CorpusError(f"no Ray cluster answers {where}; run `ray start`, or check --ray-address") from None
+                if head := re.fullmatch(r"([\w.-]+):(\d+)", address):  # Ray would try a wrong one for many minutes.
+                    socket.create_connection((head[1], int(head[2])), timeout=30).close()
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            except Exception as error:  # Ray's errors here share no base class.
+                reason = str(error).strip().partition("\n")[0]
+                raise CorpusError(
+                    f"cannot join the Ray cluster at {address!r} ({reason}); "
+                    "run `ray start`, or check --ray-address and the cluster's token"
+                ) from None
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         if not nodes:
             raise CorpusError("the Ray cluster has no node with a CPU; start one")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import msgspec
 from typer import Option
 
+from corpus_cli import display
 from corpus_cli.core.settings import Settings, require, require_choice
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def executors(
     require_choice("--executor", name, ("local", "ray"))
     require(name == "ray" or not address, "--ray-address goes with --executor ray")
     if name == "ray":
+        display.reserve_stdout()  # Ray prints the news of a lost node there.
         cluster = Ray(workspace.root, address, workers)
         return cluster, cluster
     return Processes(workers), Threads(workers)

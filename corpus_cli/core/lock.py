@@ -109,7 +109,7 @@ def read_lock(path: str | os.PathLike[str]) -> Lock:
         fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
         check_version(path, fields.get("version"), VERSION)
         return msgspec.convert(fields, Lock)._moved(path.resolve().parent, to_file=False)
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError):
         raise CorpusError(f"there is no lock at {path}; write one with `corpus pin`") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorpusError(f"{path} is not a valid lock ({error}); take it from git again, or `corpus pin`") from None

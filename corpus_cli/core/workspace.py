@@ -52,13 +52,17 @@ class Workspace:
                     time.sleep(0.1)
             else:
                 raise CorpusError(f"another command is working in {self.root}; wait for it, or choose another --dir")
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            for folder in (self.raw, self.dedup, self.tokens, self.manifests):
-                for leftover in folder.rglob(SCRATCH_PATTERN):
-                    leftover.unlink()
+            self._sweep()
             self._writing = True
             stack.callback(setattr, self, "_writing", False)
             yield
+            self._sweep()  # A task that was retried leaves the files of its first try.
+
+    def _sweep(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        for folder in (self.raw, self.dedup, self.tokens, self.manifests):
+            for leftover in folder.rglob(SCRATCH_PATTERN):
+                leftover.unlink(missing_ok=True)
 
     def manifest_path(self, kind: type[Manifest]) -> Path:
         return self.manifests / f"{kind.stage}.json"

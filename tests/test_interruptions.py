@@ -1,0 +1,167 @@
+"""Commands that are stopped in the middle, and then run again."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.settings import DownloadSettings, TokenizeSettings
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.executors import Processes, Threads
+from corpus_cli.stages.build import Recipe, build
+from corpus_cli.stages.status import status
+from corpus_cli.stages.verify import verify
+from tests.servers.base import Server
+from tests.support import CORPUS, corpus, jsonl, prose, summary, write_shards
+
+TEXTS = prose(1, 160)
+SHARDS = [TEXTS[start : start + 60] for start in (0, 50, 100)]
+BYTES = TokenizeSettings("bytes")
+# The real command, which signals its own process group just before a file that matches takes its name.
+STOPPED_AT = """
+import fnmatch, os, sys, time
+pattern, number = sys.argv.pop(1), int(sys.argv.pop(1))
+def watch(event, arguments):
+    if event == "os.rename" and fnmatch.fnmatch(os.fspath(arguments[1]), pattern):
+        os.killpg(0, number)
+        time.sleep(600)
+sys.addaudithook(watch)
+from corpus_cli.cli import main
+main()
+"""
+
+
+def stop(pattern, number, *arguments):
+    """It returns only when every process of the command has ended, as each holds the pipes open."""
+    command = [sys.executable, "-c", STOPPED_AT, pattern, str(int(number)), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=300)
+
+
+def write_recipe(folder, sources):
+    (folder / "recipe.toml").write_text(f'[download]\nsources = {sources!r}\n[tokenize]\ntokenizer = "bytes"')
+    return folder / "recipe.toml"
+
+
+def assert_whole(root, unbroken):
+    assert status(Workspace(root)) == unbroken and verify(Workspace(root))
+    assert not [*root.rglob("*scratch"), *root.rglob("*.partial*")]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    return list(map(str, write_shards(tmp_path_factory.mktemp("source"), SHARDS)))
+
+
+@pytest.fixture(scope="module")
+def unbroken(sources, tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("unbroken"))
+    build(workspace, Recipe(DownloadSettings(tuple(sources)), tokenize=BYTES))
+    return status(workspace)
+
+
+@pytest.fixture
+def stalling():
+    """The URLs of a server that stops in the middle of each shard, with events for "it has" and "go on"."""
+    stalled, resume = threading.Semaphore(0), threading.Event()
+
+    def answer(exchange):
+        data = jsonl(SHARDS[int(exchange.path[-7])])
+        if resume.is_set():
+            return exchange.reply_file(data, {"ETag": '"1"'})
+        exchange.reply(200, data[: len(data) // 2], {"Content-Length": len(data), "ETag": '"1"'})
+        stalled.release()
+        resume.wait()
+
+    with Server(answer) as server:
+        yield [f"{server.url}/part-00{index}.jsonl" for index in range(3)], stalled, resume
+        resume.set()
+
+
+@pytest.mark.parametrize("workers", [2, 5])
+def test_workers_and_folders_change_no_hash(unbroken, tmp_path, workers):
+    sources = list(map(str, write_shards(tmp_path / "other place", SHARDS)))
+    corpus("build", write_recipe(tmp_path, sources), "--dir", tmp_path / "données", "--workers", workers)
+    assert_whole(tmp_path / "données", unbroken)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "*/raw/*part-001.jsonl",
+        "*/download.json",
+        "*.minhash",
+        "*/signatures/*.json",
+        "*/tombstones.csv",
+        "*/dedup.json",
+        "*/part-001*.h5",
+        "*/tokens/.receipts/part-002*.json",
+        "*/tokenize.json",
+    ],
+)
+def test_kill_9_at_any_step_and_the_same_command_give_the_same_hashes(sources, unbroken, tmp_path, pattern):
+    arguments = "build", write_recipe(tmp_path, sources), "--dir", tmp_path / "data", "--workers", 2
+    assert stop(pattern, signal.SIGKILL, *arguments).returncode == -signal.SIGKILL
+    assert status(Workspace(tmp_path / "data")).next
+    corpus(*arguments)
+    assert_whole(tmp_path / "data", unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+def test_a_download_that_is_stopped_inside_its_transfers_goes_on(stalling, unbroken, tmp_path, number):
+    urls, stalled, resume = stalling
+    arguments = "build", write_recipe(tmp_path, urls), "--dir", tmp_path / "data", "--workers", "3"
+    with subprocess.Popen([*CORPUS, *arguments], stderr=subprocess.PIPE, text=True) as process:
+        assert all(stalled.acquire(timeout=120) for _ in urls)
+        process.send_signal(number)
+        log = process.communicate()[1]
+    if number != signal.SIGKILL:
+        assert process.returncode == 130 and "run the same command again" in log and "Traceback" not in log
+    resume.set()
+    corpus(*arguments)
+    assert_whole(tmp_path / "data", unbroken)
+
+
+@pytest.mark.parametrize(("pattern", "workers", "left"), [("*.minhash", 2, 3), ("*/part-002*.h5", 1, 1)])
+def test_ctrl_c_says_how_to_go_on_and_keeps_finished_work(sources, unbroken, tmp_path, pattern, workers, left):
+    arguments = "build", write_recipe(tmp_path, sources), "--dir", tmp_path / "data", "--workers", workers
+    done = stop(pattern, signal.SIGINT, *arguments)
+    assert done.returncode == 130 and "Traceback" not in done.stderr
+    assert done.stderr.endswith("run the same command again to go on.\n")
+    assert summary(*arguments)["shards_tokenized"] == left
+    assert_whole(tmp_path / "data", unbroken)
+
+
+def test_workers_do_not_outlive_a_parent_that_is_killed_alone():
+    script = """
+import os, time
+from corpus_cli.executors import Processes
+def work(_):
+    os.write(1, b"working\\n")
+    time.sleep(600)
+Processes(2).map(work, [1, 2])
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, start_new_session=True) as parent:
+        try:
+            assert [parent.stdout.readline() for _ in range(2)] == [b"working\n"] * 2
+            parent.kill()
+            assert parent.communicate(timeout=120)[0] == b""
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)
+
+
+def test_a_worker_that_dies_is_an_error_with_advice():
+    with pytest.raises(CorpusError, match="fewer --workers"):
+        Processes(2).map(os._exit, [1, 1])
+
+
+@pytest.mark.parametrize("executor", [Threads(3), Processes(2)], ids=["threads", "processes"])
+def test_results_keep_their_order_and_a_tasks_error_reaches_the_caller(executor):
+    assert executor.map(int, list(map(str, range(50)))) == list(range(50))
+    with pytest.raises(ValueError, match="'x'"):
+        executor.map(int, ["1", "x", "3"])
