@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -22,7 +23,6 @@ app = typer.Typer(
 
 
 def _guarded(function: Callable[..., None]) -> Callable[..., None]:
-
     @wraps(function)
     def run(**flags: Any) -> None:
         try:
@@ -55,4 +55,5 @@ for panel, module in (("Make a data set", stage_commands), ("Look after it", wor
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, whose threads spin at start-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's notice stops as cleanly as Ctrl-C.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="corpus")

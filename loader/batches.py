@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,21 +14,31 @@ IGNORE = -100
 Batch = dict[str, Any]
 
 
-def inputs_and_targets(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two contiguous copies, so that `targets.view(-1)` works and masking one leaves the other alone."""
-    return torch.from_numpy(rows[:, :-1].astype(np.int64)), torch.from_numpy(rows[:, 1:].astype(np.int64))
+def widen(rows: Any, count: int, length: int, dtype: np.dtype, contiguous: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and targets in a buffer of rows, as int64.
+
+    Contiguous, they are two copies: `targets.view(-1)` works, and masking one leaves the other alone. The copies share
+    one allocation, as malloc would hand two back to the system and fault them in again for each batch.
+    """
+    if not contiguous:
+        ids = np.ndarray((count, length + 1), dtype, rows).astype(np.int64)
+        return ids[:, :-1], ids[:, 1:]
+    width = dtype.itemsize
+    both = np.ndarray((2, count, length), dtype, rows, 0, (width, width * (length + 1), width)).astype(np.int64, "C")
+    return both[0], both[1]
 
 
 @dataclass(frozen=True)
 class BatchFormat:
     context_length: int
     micro_batch_size: int
-    dtype: str
+    dtype: np.dtype
     shift_labels: bool
     position_ids: bool
     document_ids: bool
     cu_seqlens: bool
     mask_across_documents: bool
+    contiguous: bool
 
     @property
     def needs_spans(self) -> bool:
@@ -37,19 +46,20 @@ class BatchFormat:
 
     def batches(self, rows: Rows) -> Iterator[Batch]:
         size, length, shift = self.micro_batch_size, self.context_length, self.shift_labels
-        borders = pairwise([0, *rows.counts.cumsum()[size - 1 :: size].tolist()])
-        filled = rows.filled.tolist() if rows.filled.min() <= length else None
-        for first, (start, stop) in zip(range(0, len(rows.counts), size), borders):
-            ids = np.ndarray((size, length + 1), self.dtype, b"".join(rows.parts[start:stop]))
-            inputs = ids[:, :-1].astype(np.int64)
-            labels = ids[:, 1:].astype(np.int64) if shift else inputs.copy()
+        # Where padding is to be predicted, as places among the labels of all these rows.
+        padded = np.minimum(length + shift - rows.filled, length).clip(0)
+        ignored = (np.arange(1, len(padded) + 1) * length - padded).repeat(padded) + counting(padded)
+        borders, ignored = [0, *padded.cumsum()[size - 1 :: size].tolist()], ignored % (size * length)
+        contiguous = self.contiguous or not shift or self.mask_across_documents or bool(len(ignored))
+        for index, (_, ids) in enumerate(rows.gather(size)):
+            inputs, labels = widen(ids, size, length, self.dtype, contiguous)
+            if not shift:
+                labels[:] = inputs
+            if borders[index] < borders[index + 1]:
+                labels.reshape(-1)[ignored[borders[index] : borders[index + 1]]] = IGNORE
             batch = {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)}
-            if filled:
-                for row, count in enumerate(filled[first : first + size]):
-                    if count <= length:
-                        labels[row, max(0, count - shift) :] = IGNORE
             if rows.spans:
-                batch |= self._documents(rows.spans[first : first + size], labels)
+                batch |= self._documents(rows.spans[index * size : (index + 1) * size], labels)
             yield batch
 
     def _documents(self, spans: list[list[Span]], labels: np.ndarray) -> Batch:

@@ -207,7 +207,7 @@ class Blocks:
         try:
             encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.source)
             with self._explained(), token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:
-                for numbers, texts, _ in self._batches(block, reader, raw, grow):
+                for numbers, texts, *_ in self._batches(block, reader, raw, grow):
                     writer.add(encode(texts), list(numbers))
                 file = writer.finish("tokens.h5")
         finally:

@@ -14,6 +14,7 @@ from loader.prepared import PreparedSource
 from loader.rows import Rows, padding
 from loader.source import Source, weight_of, whole_number
 from loader.state import SourceState, State
+from loader.stream import Span
 
 Phases = Mapping[int, Mapping[str, float]]
 
@@ -153,7 +154,7 @@ class ValidationOrder(Order):
         real = int(rows.searchsorted(self._starts[-1]))
         groups = [(np.arange(real), super().read(rows[:real], with_spans))] if real else []
         if count := len(rows) - real:
-            empty = Rows([self._padding] * count, np.ones(count, np.int64), np.zeros(count, np.int64))
-            empty.spans = [[] for _ in range(count)] if with_spans else None
+            spans: list[list[Span]] | None = [[] for _ in range(count)] if with_spans else None
+            empty = Rows.of(self._padding * count, np.zeros(count, np.int64), spans)
             groups.append((np.arange(real, len(rows)), empty))
         return Rows.merge(groups)

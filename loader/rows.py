@@ -1,11 +1,14 @@
 """Rows of T + 1 ids: windows of the stream, or documents packed whole."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 
-from loader.stream import Pieces, Span, Stream, counting
+from loader.mapped import MEMORY, place_of
+from loader.stream import Span, Stream, counting
 
 
 def count_windows(tokens: int, context_length: int, stride: int) -> int:
@@ -14,28 +17,58 @@ def count_windows(tokens: int, context_length: int, stride: int) -> int:
 
 @dataclass
 class Rows:
-    """Rows that are not yet copied: one join of `parts` gathers them."""
+    """Rows that are located but not yet copied. Each is made of parts of MEMORY, which lie in the buffers `held`."""
 
-    parts: list[Any]
+    parts: np.ndarray  # A start and a stop for each, row after row.
     counts: np.ndarray  # Of each row's parts.
     filled: np.ndarray  # Ids in each row that are not padding.
+    held: list[Any]
     spans: list[list[Span]] | None = None
+
+    @staticmethod
+    def of(data: bytes, filled: np.ndarray, spans: list[list[Span]] | None) -> "Rows":
+        """The rows that lie end to end in `data`."""
+        borders = place_of(data) + np.arange(len(filled) + 1) * (len(data) // len(filled))
+        return Rows(np.column_stack([borders[:-1], borders[1:]]), np.ones_like(filled), filled, [data], spans)
 
     @staticmethod
     def merge(groups: list[tuple[np.ndarray, "Rows"]]) -> "Rows":
         """Interleave groups of rows, given the place of each row."""
         if len(groups) == 1:
             return groups[0][1]
-        order = np.concatenate([places for places, _ in groups]).argsort()
+        order = np.concatenate([places for places, _ in groups]).argsort(kind="stable")
         part_order = np.concatenate([places.repeat(rows.counts) for places, rows in groups]).argsort(kind="stable")
-        parts = [part for _, rows in groups for part in rows.parts]
         spans = [row for _, rows in groups for row in rows.spans or []]
         return Rows(
-            list(map(parts.__getitem__, part_order.tolist())),
+            np.concatenate([rows.parts for _, rows in groups]).take(part_order, axis=0),
             np.concatenate([rows.counts for _, rows in groups])[order],
             np.concatenate([rows.filled for _, rows in groups])[order],
+            [rows.held for _, rows in groups],
             list(map(spans.__getitem__, order.tolist())) if spans else None,
         )
+
+    def gather(self, size: int) -> Iterator[tuple[int, Any]]:
+        """Copy `size` rows at a time. It yields how many they are, and a buffer that holds them end to end."""
+        starts, stops = self.parts.T.copy()
+        width = int((stops - starts)[: self.counts[0]].sum())
+        # One item for each byte that a row could start at. NumPy refuses the shape for rows that are much longer.
+        every_row = np.ndarray(len(MEMORY) - width, f"V{width}", MEMORY, strides=(1,)) if width < 2**15 else None
+        firsts = range(0, len(self.counts), size)
+        borders = pairwise([0, *np.add.reduceat(self.counts, firsts).cumsum().tolist()])
+        for first, (start, stop) in zip(firsts, borders):
+            count = min(size, len(self.counts) - first)
+            if stop - start == count and every_row is not None:
+                yield count, every_row[starts[start:stop]]
+            else:
+                yield (
+                    count,
+                    b"".join([MEMORY[a:b] for a, b in zip(starts[start:stop].tolist(), stops[start:stop].tolist())]),
+                )
+
+    def copied(self) -> "Rows":
+        """The same rows, in memory of their own."""
+        [(_, data)] = self.gather(len(self.counts))
+        return Rows.of(bytes(data), self.filled, self.spans)
 
 
 class RowTable(Protocol):
@@ -46,11 +79,19 @@ class RowTable(Protocol):
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows: ...
 
 
-def _spans(stream: Stream, pieces: Pieces, rows: np.ndarray, count: int) -> list[list[Span]]:
-    spans: list[list[Span]] = [[] for _ in range(count)]
-    for row, *piece in zip(rows.tolist(), *(column.tolist() for column in pieces[1:])):
-        spans[row] += stream.spans(*piece)
-    return spans
+def _rows(stream: Stream, owners: np.ndarray, starts: np.ndarray, lengths: np.ndarray, with_spans: bool) -> Rows:
+    """Rows from ranges of the stream, given the row that each range belongs to."""
+    pieces = stream.cut(starts, starts + lengths)
+    owners, lengths = owners[pieces.owners], pieces.stops - pieces.starts
+    places, maps = stream.locate(pieces)
+    counts = np.bincount(owners)
+    parts = np.column_stack([places, places + stream.dtype.itemsize * lengths])
+    rows = Rows(parts, counts, np.add.reduceat(lengths, counts.cumsum() - counts), [maps])
+    if with_spans:
+        rows.spans = [[] for _ in counts]
+        for row, *piece in zip(owners.tolist(), *(column.tolist() for column in pieces[1:])):
+            rows.spans[row] += stream.spans(maps, *piece)
+    return rows
 
 
 class Windows:
@@ -61,14 +102,12 @@ class Windows:
         self.count = count_windows(stream.tokens, context_length, stride)
 
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
-        starts, count = indices * self._stride, len(indices)
-        pieces = self._stream.cut(starts, starts + self._width)
-        spans = _spans(self._stream, pieces, pieces.owners, count) if with_spans else None
-        return Rows(self._stream.views(pieces), np.bincount(pieces.owners), np.full(count, self._width), spans)
+        owners = np.arange(len(indices))
+        return _rows(self._stream, owners, indices * self._stride, np.full_like(owners, self._width), with_spans)
 
 
-def padding(stream: Stream, width: int) -> memoryview:
-    return memoryview(np.full(width, stream.vocabulary.eos_id, stream.dtype).tobytes())
+def padding(stream: Stream, width: int) -> bytes:
+    return np.full(width, stream.vocabulary.eos_id, stream.dtype).tobytes()
 
 
 class Packed:
@@ -80,15 +119,12 @@ class Packed:
         self.count = len(firsts) - 1
 
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
-        stream, firsts = self._stream, self._firsts[indices]
+        firsts = self._firsts[indices]
         counts = self._firsts[indices + 1] - firsts
-        starts, lengths = self._pieces[firsts.repeat(counts) + counting(counts)].T
-        pieces, ends = stream.cut(starts, starts + lengths), counts.cumsum()
-        filled = np.add.reduceat(lengths, ends - counts)
-        short = np.flatnonzero(filled < self._width)
-        owners = np.arange(len(indices)).repeat(counts)
-        parts = stream.views(pieces)
-        parts += [self._padding[start:] for start in (filled[short] * stream.dtype.itemsize).tolist()]
-        order = np.concatenate([owners, short]).argsort(kind="stable")
-        spans = _spans(stream, pieces, owners, len(indices)) if with_spans else None
-        return Rows(list(map(parts.__getitem__, order.tolist())), counts + (filled < self._width), filled, spans)
+        starts, lengths = self._pieces.take(firsts.repeat(counts) + counting(counts), axis=0).T
+        rows = _rows(self._stream, np.arange(len(indices)).repeat(counts), starts, lengths, with_spans)
+        short = rows.filled < self._width
+        pad_starts = place_of(self._padding) + self._stream.dtype.itemsize * rows.filled[short]
+        pads = np.column_stack([pad_starts, np.full_like(pad_starts, place_of(self._padding) + len(self._padding))])
+        parts = np.insert(rows.parts, rows.counts.cumsum()[short], pads, axis=0)
+        return replace(rows, parts=parts, counts=rows.counts + short, held=[rows.held, self._padding])

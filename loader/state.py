@@ -45,7 +45,8 @@ class State(Struct, frozen=True):
 
 def dump(state: State) -> dict[str, Any]:
     """Fixed keys with plain values. torch's distributed checkpoint loads only the keys that it is shown beforehand."""
-    nested = {name: msgspec.json.encode(getattr(state, name), order="sorted").decode() for name in ("sources", "plans")}
+    fields = msgspec.to_builtins(state, str_keys=True)
+    nested = {name: msgspec.json.encode(fields[name], order="sorted").decode() for name in ("sources", "plans")}
     return {"version": state.version, "step": state.step, **state.settings, **nested}
 
 

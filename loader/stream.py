@@ -1,6 +1,7 @@
 """Token files as one stream of ids."""
 
 import os
+import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from corpus_cli.core.manifest import TokenFile, TokenizeManifest, Vocabulary
 from corpus_cli.core.settings import require_choice
 from corpus_cli.core.token_files import INDEX
 from corpus_cli.core.workspace import Workspace
-from loader.mapped import map_file
+from loader.mapped import map_file, place_of
 
 SPLITS = ("train", "validation")
 MOST_MAPS = 16_384  # In one stream. Linux allows a process about 65,000.
@@ -56,24 +57,6 @@ def counting(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
-class _Maps(dict[int, memoryview]):
-    """Each shard's bytes, mapped on first use."""
-
-    def __init__(self, shards: list[Shard]) -> None:
-        self._shards = shards
-
-    def __missing__(self, index: int) -> memoryview:
-        shard = self._shards[index]
-        if len(self) >= MOST_MAPS:
-            self.clear()
-        try:
-            self[index] = view = map_file(shard.folder / shard.file.path)
-        except FileNotFoundError:
-            shard.check(None)
-        shard.check(len(view))
-        return view
-
-
 class Stream:
     def __init__(self, shards: Sequence[Shard], vocabulary: Vocabulary) -> None:
         self.shards, self.vocabulary = [shard for shard in shards if shard.file.token_count], vocabulary
@@ -81,8 +64,9 @@ class Stream:
         self.starts = np.cumsum([0, *(shard.file.token_count for shard in self.shards)])
         self.tokens = int(self.starts[-1])
         self.documents = sum(shard.file.document_count for shard in self.shards)
-        self._places = np.array([shard.file.layout.tokens for shard in self.shards], np.int64)
-        self._maps = _Maps(self.shards)
+        self._maps: dict[int, memoryview] = {}
+        self._places = np.zeros(len(self.shards), np.int64)  # Of each shard's ids in MEMORY; 0 until it is mapped.
+        self._guard = threading.Lock()
 
     @property
     def identity(self) -> str:
@@ -98,14 +82,24 @@ class Stream:
             stops = np.minimum(stops, self.starts[shards + 1])
         return Pieces(owners, shards, starts - self.starts[shards], stops - self.starts[shards])
 
-    def views(self, pieces: Pieces) -> list[memoryview]:
-        maps, places, width = self._maps, self._places[pieces.shards], self.dtype.itemsize
-        starts, stops = (places + width * pieces.starts).tolist(), (places + width * pieces.stops).tolist()
-        return [maps[shard][start:stop] for shard, start, stop in zip(pieces.shards.tolist(), starts, stops)]
+    def locate(self, pieces: Pieces) -> tuple[np.ndarray, dict[int, memoryview]]:
+        """Where each piece starts in MEMORY, and the maps to hold while it is read. Shards are mapped on first use."""
+        with self._guard:
+            if len(self._maps) >= MOST_MAPS:
+                self._maps, self._places = {}, np.zeros_like(self._places)
+            for index in set(pieces.shards[self._places[pieces.shards] == 0].tolist()):
+                shard = self.shards[index]
+                try:
+                    self._maps[index] = view = map_file(shard.folder / shard.file.path)
+                except FileNotFoundError:
+                    shard.check(None)
+                shard.check(len(view))
+                self._places[index] = place_of(view) + shard.file.layout.tokens
+            return self._places[pieces.shards] + self.dtype.itemsize * pieces.starts, self._maps
 
-    def spans(self, index: int, start: int, stop: int) -> list[Span]:
+    def spans(self, maps: dict[int, memoryview], index: int, start: int, stop: int) -> list[Span]:
         """The documents in one piece, by the stored offsets. An EOS id may stand inside a document too."""
-        shard, data = self.shards[index], self._maps[index]
+        shard, data = self.shards[index], maps[index]
         offsets = np.frombuffer(data, INDEX, shard.file.document_count + 1, shard.file.layout.offsets)
         first, last = offsets.searchsorted((start, stop - 1), "right").tolist()
         records = np.frombuffer(data, INDEX, last - first + 1, shard.file.layout.records + INDEX.itemsize * (first - 1))

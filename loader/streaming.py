@@ -188,8 +188,7 @@ class StreamedSource:
         window, table, order = self._enter(self._holding(int(numbers[0])))
         stop = numbers.searchsorted(window.first_row + table.count)
         rows = table.read(order[numbers[:stop] - window.first_row], with_spans)
-        rows.parts = list(map(bytes, rows.parts))  # The blocks may be let go before these rows are served.
-        return rows
+        return rows.copied()  # The blocks may be let go before these rows are served.
 
     def _upcoming(self, window: Window, held: bool) -> Iterator[Block]:
         """The window's other blocks, or once it is held, those of the next `prefetch` whole windows."""

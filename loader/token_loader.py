@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
 from corpus_cli.core.errors import UsageError
@@ -24,16 +25,11 @@ from loader.share import Share
 from loader.source import Source, whole_number
 from loader.stream import SPLITS, Place
 
-MOST_ROWS_AHEAD = 4096  # Of prepared sources, located at a time.
+MOST_ROWS_AHEAD = 16_384  # Of prepared sources, located at a time.
+MOST_MARKED_ROWS_AHEAD = 512  # Finding a row's documents costs a hundred times as much.
 TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
-
-
-class _Position(NamedTuple):
-    """What has been consumed: whole steps, and micro-batches of the next."""
-
-    step: int
-    batches: int
-    sources: dict[str, states.SourceState]
+# What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
+_Position = tuple[int, int, dict[str, states.SourceState]]
 
 
 class TokenLoader:
@@ -63,6 +59,7 @@ class TokenLoader:
         document_ids: bool = False,
         cu_seqlens: bool = False,
         mask_across_documents: bool = False,
+        contiguous: bool = True,
         tokenizer: Place | None = None,
         eos_token: str | None = None,
         bos_token: str | None = None,
@@ -111,8 +108,10 @@ class TokenLoader:
             self._order.steps != 0, "the data is too short for one batch; lower global_batch_size or context_length"
         )
         self._cache.check_room(sum(source.window_bytes for source in self._order.streamed.values()))
-        extras = shift_labels, position_ids, document_ids, cu_seqlens, mask_across_documents
-        self._format = BatchFormat(self.context_length, self.micro_batch_size, vocabulary.dtype, *map(bool, extras))
+        extras = shift_labels, position_ids, document_ids, cu_seqlens, mask_across_documents, contiguous
+        self._format = BatchFormat(
+            self.context_length, self.micro_batch_size, np.dtype(vocabulary.dtype), *map(bool, extras)
+        )
         self._settings: dict[str, str | int] = {
             "seed": options.seed,
             "context_length": self.context_length,
@@ -123,13 +122,13 @@ class TokenLoader:
         }
         self._feed: Feed[_Position] | None = None
         self._loop: object = None  # Marks the newest iterator, until it ends.
-        self._position = _Position(0, 0, self._order.source_states(0))
+        self._position: _Position = (0, 0, self._order.source_states(0))
         self._batches, self._first_wait, self._waited = 0, 0.0, 0.0
 
     @property
     def step(self) -> int:
         """The step that the next batch belongs to."""
-        return next(iter(self._share.steps_from(self._position.step, 1, None)), self._position.step)
+        return next(iter(self._share.steps_from(self._position[0], 1, None)), self._position[0])
 
     def __len__(self) -> int:
         """The batches that this rank gets in the whole run."""
@@ -181,6 +180,8 @@ class TokenLoader:
     def _produce(self, position: _Position) -> Feed[_Position]:
         order, share, count = self._order, self._share, 1
         step, served, sources = position
+        micro_batches = share.batches
+        most_rows = MOST_MARKED_ROWS_AHEAD if self._format.needs_spans else MOST_ROWS_AHEAD
         while steps := share.steps_from(step, count, order.steps):
             try:
                 rows = order.read(share.rows(steps), self._format.needs_spans)
@@ -191,12 +192,12 @@ class TokenLoader:
             after = order.source_states(steps[-1] + 1)
             for index, batch in enumerate(self._format.batches(rows)):
                 if index >= served:
-                    done, begun = divmod(index + 1, share.batches)
+                    done, begun = divmod(index + 1, micro_batches)
                     # `sources` belongs to `step`, which lies before any skipped steps.
-                    yield batch, _Position(steps[0] + done if done else step, begun, sources if begun else after)
+                    yield batch, (steps.start + done if done else step, begun, sources if begun else after)
             step, served, sources = steps[-1] + 1, 0, after
             if not order.streamed:  # A stream must not wait for data that the trainer does not need yet.
-                count = min(4 * count, max(1, MOST_ROWS_AHEAD * share.ranks // share.batch_size))
+                count = min(4 * count, max(1, most_rows * share.ranks // share.batch_size))
 
     def close(self) -> None:
         """Stop the background work and let go of cached blocks. Leaving a `for` loop does this too."""
@@ -230,7 +231,7 @@ class TokenLoader:
         """Make `step` the next one, in constant time. A streamed source can go only where it has been."""
         step = self._check_step(step, 0)
         self.close()
-        self._position = _Position(step, 0, self._order.source_states(step))
+        self._position = (step, 0, self._order.source_states(step))
 
     def plan(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
         """For each source over the first `steps` steps: rows, tokens, passes, runs_out_at and capped_at."""
@@ -269,4 +270,4 @@ def _named(sources: Any, lock: Place | None) -> dict[str, Source]:
     )
     require(lock is None or len(given) == 1, "a lock pins one workspace; give each Source its own lock=")
     named = {name: source if isinstance(source, Source) else Source(source) for name, source in sorted(given.items())}
-    return {name: replace(source, lock=lock or source.lock) for name, source in named.items()}
+    return {name: replace(source, lock=source.lock if lock is None else lock) for name, source in named.items()}

@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,14 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.settings import require
-from loader.batches import inputs_and_targets
+from loader.batches import widen
 from loader.permutation import key_of, permute
 from loader.rows import Windows, count_windows
 from loader.source import whole_number
 from loader.stream import Place, open_workspace
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-CHUNK = 4096  # Windows that are shuffled and located at a time.
+CHUNK = 16_384  # Windows that are shuffled and located at a time.
 
 
 class _Gathered(Sequence[Pair]):
@@ -51,10 +50,11 @@ class SlidingWindowDataset(Dataset[Pair]):
         *,
         split: str = "train",
         lock: Place | None = None,
+        contiguous: bool = True,
     ) -> None:
         self.context_length = whole_number("context_length", context_length)
         self.stride = self.context_length if stride is None else whole_number("stride", stride)
-        self.split = split
+        self.split, self.contiguous = split, contiguous
         self._ids: np.ndarray | None = None
         self._windows: Windows | None = None
         if isinstance(data, str | os.PathLike):
@@ -67,7 +67,7 @@ class SlidingWindowDataset(Dataset[Pair]):
             ids = data if isinstance(data, np.memmap) else np.asarray(data)
             require(ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "data must be a 1-D array of integers")
             require(split == "train" and lock is None, "split and lock apply to a workspace, not to an array")
-            self.name, self._ids, self.token_count = "the array", ids, len(ids)
+            self.name, self._ids, self.token_count, self._dtype = "the array", ids, len(ids), ids.dtype
 
     @staticmethod
     def count_windows(N: int, T: int, stride: int | None = None) -> int:
@@ -87,15 +87,16 @@ class SlidingWindowDataset(Dataset[Pair]):
 
     def gather(self, indices: np.ndarray, batch_size: int) -> Iterator[Pair]:
         """These windows in batches. They are located together, and each batch is then one copy."""
-        width, firsts = self.context_length + 1, range(0, len(indices), batch_size)
-        if self._ids is not None:
-            view = sliding_window_view(self._ids, width)[:: self.stride]
-            yield from (inputs_and_targets(view[indices[first : first + batch_size]]) for first in firsts)
-            return
-        rows = (self._windows or self._reopen()).read(indices, with_spans=False)
-        borders = [0, *np.add.reduceat(rows.counts, firsts).cumsum().tolist()]
-        for start, stop in pairwise(borders):
-            yield inputs_and_targets(np.frombuffer(b"".join(rows.parts[start:stop]), self._dtype).reshape(-1, width))
+        batches: Iterator[tuple[int, Any]]
+        if self._ids is None:
+            batches = (self._windows or self._reopen()).read(indices, with_spans=False).gather(batch_size)
+        else:
+            view = sliding_window_view(self._ids, self.context_length + 1)[:: self.stride]
+            chosen = np.split(indices, range(batch_size, len(indices), batch_size))
+            batches = ((len(part), np.ascontiguousarray(view[part])) for part in chosen)
+        for count, rows in batches:
+            inputs, targets = widen(rows, count, self.context_length, self._dtype, self.contiguous)
+            yield torch.from_numpy(inputs), torch.from_numpy(targets)
 
     def _reopen(self) -> Windows:
         prepared = open_workspace(self.name, self.split)

@@ -78,7 +78,7 @@ def _tokenize_shard(job: _Job, shard: KeptShard) -> tuple[_Receipt, bool]:
         writers = [stack.enter_context(token_files.token_writer(path, job.vocabulary)) for path in paths]
         skipped = stack.enter_context(stored_file(workspace, receipt_path.with_suffix(".skipped")))
         reader = shard.reader(skipped=skip_writer(skipped))
-        for numbers, texts, _ in shard.batches(reader):
+        for numbers, texts, *_ in shard.batches(reader):
             ids = encode(texts)
             sides = [is_validation(text, fraction) for text in texts] if fraction else [False] * len(texts)
             for side, writer in enumerate(writers):

@@ -3,9 +3,8 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import Counts
@@ -29,17 +28,13 @@ _READERS = {
 }
 
 
-@dataclass
-class Batch:
+class Batch(NamedTuple):
     """About a megabyte of documents, with their record numbers."""
 
     numbers: Sequence[int]
     texts: list[str]
     fields: Sequence[Fields] | None = None
     utf8: Utf8 | None = None  # In place of `texts`, only if the request has `unquote`.
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.numbers, self.texts, self.fields))
 
     def take(self, indices: Sequence[int]) -> "Batch":
         fields = self.fields and [self.fields[i] for i in indices]

@@ -99,12 +99,21 @@ class JsonParser:
             return json.loads(mend(json.dumps(loose, ensure_ascii=False)))
 
 
+def _rest_of_line(stream: BinaryIO, start: bytes, request: Request, number: int) -> bytes:
+    parts, size = [start], len(start)
+    while not parts[-1].endswith(b"\n") and (part := stream.readline(CHUNK)):
+        request.check_size(size, f"line {number}")
+        parts.append(part)
+        size += len(part)
+    return b"".join(parts)
+
+
 def read_lines(stream: BinaryIO, request: Request) -> Iterator[Records]:
     parser, limit, first = JsonParser(request), request.settings.max_record_size, 1
     while chunk := stream.read(CHUNK):
         lines = io.BytesIO(chunk).readlines()  # Splits on \n alone, at the speed of memchr.
         if not chunk.endswith(b"\n"):
-            lines[-1] += stream.readline(max(0, limit + 2 - len(lines[-1])))
+            lines[-1] = _rest_of_line(stream, lines[-1], request, first + len(lines) - 1)
         numbers: range | list[int] = range(first, first + len(lines))
         first += len(lines)
         if max(map(len, lines)) > limit:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.settings import MIB
-from corpus_cli.core.text.records import EVERY_FIELD, Records, Request, Text, every_string, utf8
+from corpus_cli.core.text.records import EVERY_FIELD, Fields, Records, Request, Text, every_string, utf8
 
 MOST_ROWS = 1024
 
@@ -67,10 +67,18 @@ class Parquet:
                     raise CorpusError(f"{request.name} is damaged: rows from {number} on are missing; get a sound copy")
             first += rows
 
+    def _rows(self, batch: pa.RecordBatch) -> list[Fields]:
+        """Python has no type for nanoseconds, so such a time becomes text."""
+        columns = [c.cast(pa.string()) if getattr(c.type, "unit", None) == "ns" else c for c in batch.columns]
+        try:
+            return pa.record_batch(columns, names=batch.schema.names).to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise CorpusError(f"{self._request.name} has a value that Python cannot hold: {error}") from None
+
     def _decode(self, batch: pa.RecordBatch, numbers: range) -> Records:
         request, field = self._request, self._request.settings.text_field
         if field == EVERY_FIELD:
-            rows = batch.to_pylist()
+            rows = self._rows(batch)
             return Records(numbers, list(map(every_string, rows)), rows if request.whole else None)
         top, *inner = [field] if field in batch.schema.names else field.split(".")
         column = batch.column(top)
@@ -91,4 +99,4 @@ class Parquet:
         if binary and not inner:
             mended = pa.array([text or None for text in texts], pa.large_string())
             batch = batch.set_column(batch.schema.get_field_index(top), top, mended)
-        return Records(numbers, texts, batch.to_pylist())
+        return Records(numbers, texts, self._rows(batch))

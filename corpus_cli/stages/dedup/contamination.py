@@ -68,7 +68,7 @@ def _items(path: Path) -> Iterator[tuple[Any, Hashes]]:
     with path.open("rb") as file:
         is_text = detect(decompressed(file, str(path))[0], str(path)) == "text"
     request = Request(str(path), ReadSettings(text_field=EVERY_FIELD))
-    for numbers, texts, _ in documents.Reader(request, refuse).read(path):
+    for numbers, texts, *_ in documents.Reader(request, refuse).read(path):
         if is_text:
             table = word_table()
             lines = {n: line for n, line in enumerate(texts[0].split("\n"), 1) if any(table[ord(c)] for c in line)}

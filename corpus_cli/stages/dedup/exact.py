@@ -39,9 +39,7 @@ def _write_sets(workspace: Workspace, read: ReadSettings, width: int, task: tupl
             sizes = np.zeros(len(batch.texts), np.int64)
             wanted = np.flatnonzero(np.frombuffer(shares.read(len(sizes)), bool))
             shingles = shingles_of(words_of([batch.texts[i].encode() for i in wanted]), width)
-            for i, values in zip(wanted, shingles.split()):
-                values.sort()
-                distinct = values[np.append(True, values[1:] != values[:-1])]
+            for i, distinct in zip(wanted, shingles.sets()):
                 sets.write(distinct.data)
                 sizes[i] = len(distinct)
             sizes_file.write(sizes.data)

@@ -4,9 +4,6 @@ A bucket is a chain: its first member, then the members that were kept. Each doc
 direct-mapped cache that spills to a file. Whatever reads or writes the disk returns -1 if that fails.
 """
 
-# numba makes no difference between int and NumPy's integers.
-# mypy: disable-error-code="assignment, arg-type, return-value"
-
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,6 @@
 """Words, shingles and signatures of a batch of documents."""
 
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,12 @@ class Hashes(NamedTuple):
 
     def split(self) -> list[np.ndarray]:
         return np.split(self.values, self.ends[:-1])
+
+    def sets(self) -> Iterator[np.ndarray]:
+        """Each document's distinct hashes, sorted. np.unique takes ten times as long."""
+        for values in self.split()[: len(self.ends)]:
+            values.sort()
+            yield values[np.append(True, values[1:] != values[:-1])]
 
 
 @cache
@@ -77,6 +84,6 @@ def signatures_of(shingles: Hashes, size: int) -> np.ndarray:
 
 def jaccard(first: str, second: str, width: int) -> float:
     """The true similarity of two texts."""
-    left, right = map(np.unique, shingles_of(words_of([first.encode(), second.encode()]), width).split())
+    left, right = shingles_of(words_of([first.encode(), second.encode()]), width).sets()
     shared = len(np.intersect1d(left, right, assume_unique=True))
     return shared / (len(left) + len(right) - shared)
