@@ -12,7 +12,7 @@ from benchmarks import compare, loaders, many_documents, stages, streaming
 from benchmarks.measure import BUILD, ROOT, Data
 
 OWN = [stages.download, stages.dedup, stages.tokenize, loaders.loaders, loaders.trillion, streaming.streaming]
-OWN += [stages.scale, many_documents.millions, compare.widths]
+OWN += [streaming.crowded, stages.scale, many_documents.millions, compare.widths]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}
 

@@ -98,8 +98,9 @@ class Data:
 
     @cached_property
     def tokenizer(self) -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import snapshot_download, utils
 
+        utils.disable_progress_bars()
         folder = snapshot_download("openai-community/gpt2", allow_patterns=["tokenizer*.json", "config.json"])
         return Path(folder, "tokenizer.json")
 

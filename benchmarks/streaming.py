@@ -54,6 +54,19 @@ def streaming(data: Data) -> None:
             figure("  waiting, at half that speed with 50 ms on each request", 100 * paced["waiting"], "%", most=2)
 
 
+def crowded(data: Data) -> None:
+    """256 processes start together on one cold cache, each as a rank of one job."""
+    from tests.crowd import crowd
+
+    one, many, same_batches = crowd(256)
+    if not same_batches:
+        raise SystemExit("the crowd's batches are not those of one process")
+    figure("API calls", many.api_calls, most=one.api_calls)
+    figure("fetches", many.fetches, most=one.fetches)
+    figure("blocks that were fetched twice", many.duplicate_fetches, most=0)
+    figure("processes that failed", many.failures, most=0)
+
+
 def _consume(source: str, tokenizer: str, cache: str, engine: str, pace: str) -> None:
     # Imports are not counted, for us or for the peers.
     import h5py  # noqa: F401

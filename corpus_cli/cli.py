@@ -1,6 +1,7 @@
 """The `corpus` command: its subcommands, and how their failures become messages and exit statuses."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -56,4 +57,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, whose threads spin at start-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's notice stops as cleanly as Ctrl-C.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="corpus")
+    gc.set_threshold(200_000)  # Imports make many objects and no garbage.
+    try:
+        app(prog_name="corpus")
+    finally:
+        gc.freeze()  # Nor is there any to look for on the way out.

@@ -80,7 +80,8 @@ class Blocks:
         texts: list[int] = []
         for file in files:
             whole, rest = divmod(_text_bytes(file), block_size) if _by_ranges(file) else (0, _text_bytes(file))
-            texts += [block_size] * min(whole, count) + [rest]
+            joined = rest if whole and rest < block_size // 2 else 0
+            texts += [block_size + joined] * bool(whole) + [block_size] * min(whole - 1, count) + [rest - joined]
         return sum(self._token_bytes(text) + RECEIPTS for text in sorted(texts)[-count:]) + max(map(_download, files))
 
     @contextmanager
@@ -111,7 +112,7 @@ class Blocks:
         advance(0)
 
     def of(self, file: SourceFile) -> list[Block]:
-        """A file's blocks, in order. A run of row groups ends once it has `block_size` bytes of text."""
+        """In order. A run of row groups ends once it has `block_size` bytes of text, and a short rest joins it."""
         if not _by_ranges(file):
             return [Block(file, size=file.size or 0)]
         from corpus_cli.core.text.parquet import Parquet
@@ -127,6 +128,8 @@ class Blocks:
                 size = 0
             runs[-1].append(group)
             size += text_bytes
+        if len(runs) > 1 and size < self._options.block_size // 2:
+            runs[-2:] = [runs[-2] + runs[-1]]
         return [Block(file, tuple(run), parquet.metadata, sum(sizes[run[0] : run[-1] + 1])) for run in runs]
 
     def _fetch_footer(self, file: SourceFile, folder: Path, claim: Claim) -> None:
@@ -173,6 +176,8 @@ class Blocks:
 
             with self._open(file) as stream:
                 parquet = Parquet(stream, Request(file.source, self._read), block.metadata)
+                if isinstance(stream, RangeReader):
+                    stream.expect(parquet.single_reads(block.row_groups))
                 yield from reader.read_row_groups(parquet, block.row_groups)
             return
         if file.is_local:

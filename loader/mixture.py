@@ -120,7 +120,8 @@ class Mixture:
         for segment, start, stop in zip(self._segments, borders, borders[1:]):
             if start < stop:
                 dealt, before, _ = _deal(segment.shares)
-                blocks, rest = np.divmod(rows[start:stop] - segment.start, len(dealt))
+                blocks = (rows[start:stop] - segment.start) // len(dealt)  # np.divmod takes ten times as long.
+                rest = rows[start:stop] - segment.start - blocks * len(dealt)
                 sources[start:stop] = chosen = dealt[rest]
                 numbers[start:stop] = segment.taken[chosen] + blocks * np.array(segment.shares)[chosen] + before[rest]
         return sources, numbers

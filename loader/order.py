@@ -13,7 +13,7 @@ from loader.opening import Opened
 from loader.prepared import PreparedSource
 from loader.rows import Rows, padding
 from loader.source import Source, weight_of, whole_number
-from loader.state import SourceState, State
+from loader.state import SourceState, State, Window
 from loader.stream import Span
 
 Phases = Mapping[int, Mapping[str, float]]
@@ -83,6 +83,12 @@ class Order:
             taken = self.mixture.taken(step * self.batch_size)
             for name, source in self.streamed.items():
                 source.reach(taken[name])
+
+    def stays_in_windows(self, states: Mapping[str, SourceState], step: int) -> bool:
+        """Whether the streamed sources reach the start of a step inside the windows where these states have them."""
+        taken = self.mixture.taken(step * self.batch_size) if self.streamed else {}
+        windows = {name: states[name].window or Window() for name in self.streamed}
+        return all(taken[name] <= window.first_row + (window.rows or 0) for name, window in windows.items())
 
     def source_states(self, step: int) -> dict[str, SourceState]:
         taken = self.mixture.taken(step * self.batch_size) if self.streamed else {}

@@ -19,7 +19,8 @@ def _feistel(values: np.ndarray, keys: np.ndarray, high: int, low: int) -> np.nd
     left = values // _U(low)
     right = values - left * _U(low)
     for number in range(ROUNDS):
-        mixed = right + (keys + _U((number + 1) * 0x9E3779B97F4A7C15 % 2**64))
+        mixed = right + keys
+        mixed += _U((number + 1) * 0x9E3779B97F4A7C15 % 2**64)
         mixed ^= mixed >> _U(30)
         mixed *= _U(0xBF58476D1CE4E5B9)
         mixed ^= mixed >> _U(27)

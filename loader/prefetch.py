@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, TypeVar
 
 import torch
@@ -25,8 +25,8 @@ def _moved(batch: Batch, device: torch.device, pinned: bool) -> Batch:
 
 def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
     """The same items. An error is raised here, in its turn, and closing this ends the thread."""
-    ready: queue.Queue[Any] = queue.Queue(depth)
-    stop, stream = threading.Event(), None
+    ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    stop, has_room, stream = threading.Event(), threading.Event(), None
     if device and device.type == "cuda":
         # A new thread would take "cuda" for device 0, not for the caller's current one.
         device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
@@ -47,18 +47,23 @@ def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
                             batch, copied = _moved(batch, device, pinned=True), stream.record_event()
                     elif device:
                         batch = _moved(batch, device, pinned=False)
-                    check(0)
                     ready.put((batch, position, copied))
+                    has_room.clear()
+                    check(0)
+                    if ready.qsize() >= depth:
+                        has_room.wait()
+                        check(0)
         except BaseException as error:
             ending = error
-        if not stop.is_set():
-            ready.put(ending)
+        ready.put(ending)
 
     thread = threading.Thread(target=produce, name="corpus-batches", daemon=True)
     thread.start()
     try:
         while isinstance(item := ready.get(), tuple):
             batch, position, copied = item
+            if ready.qsize() <= depth * 3 // 4:  # Waking the thread for each batch would cost more than the batch.
+                has_room.set()
             if copied:
                 current = torch.cuda.current_stream(device)
                 current.wait_event(copied)
@@ -70,7 +75,6 @@ def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
             raise item
     finally:
         stop.set()
-        with suppress(queue.Empty):
-            ready.get_nowait()  # Room for the one put that may be waiting.
+        has_room.set()
         if thread is not threading.current_thread():
             thread.join(PATIENCE)

@@ -29,9 +29,12 @@ class PreparedSource:
 
     def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
         """The rows with these ascending numbers, counted across passes."""
-        epochs, indices = np.divmod(numbers, self.rows)
+        epochs = numbers // self.rows
+        indices = numbers - epochs * self.rows
         if self._seed is not None:
-            distinct, places = ([epochs[0]], 0) if epochs[0] == epochs[-1] else np.unique(epochs, return_inverse=True)
-            keys = np.array([key_of(self._seed, self.name, int(epoch)) for epoch in distinct], np.uint64)
-            indices = permute(indices, self.rows, keys[places])
+            firsts = np.flatnonzero(np.diff(epochs, prepend=-1))
+            keys = np.array([key_of(self._seed, self.name, int(epoch)) for epoch in epochs[firsts]], np.uint64)
+            indices = permute(
+                indices, self.rows, keys if len(keys) == 1 else keys.repeat(np.diff(firsts, append=len(epochs)))
+            )
         return self._table.read(indices, with_spans)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -53,17 +52,15 @@ class Rows:
         width = int((stops - starts)[: self.counts[0]].sum())
         # One item for each byte that a row could start at. NumPy refuses the shape for rows that are much longer.
         every_row = np.ndarray(len(MEMORY) - width, f"V{width}", MEMORY, strides=(1,)) if width < 2**15 else None
-        firsts = range(0, len(self.counts), size)
-        borders = pairwise([0, *np.add.reduceat(self.counts, firsts).cumsum().tolist()])
-        for first, (start, stop) in zip(firsts, borders):
-            count = min(size, len(self.counts) - first)
+        firsts = np.arange(0, len(self.counts), size)
+        counts = np.minimum(size, len(self.counts) - firsts).tolist()
+        borders = [0, *np.add.reduceat(self.counts, firsts).cumsum().tolist()]
+        for count, start, stop in zip(counts, borders, borders[1:]):
             if stop - start == count and every_row is not None:
                 yield count, every_row[starts[start:stop]]
             else:
-                yield (
-                    count,
-                    b"".join([MEMORY[a:b] for a, b in zip(starts[start:stop].tolist(), stops[start:stop].tolist())]),
-                )
+                parts = zip(starts[start:stop].tolist(), stops[start:stop].tolist())
+                yield count, b"".join([MEMORY[begin:end] for begin, end in parts])
 
     def copied(self) -> "Rows":
         """The same rows, in memory of their own."""

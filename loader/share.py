@@ -85,4 +85,6 @@ class Share:
 
     def rows(self, steps: range) -> np.ndarray:
         size = self.batch_size // self.ranks
-        return (np.array(steps)[:, None] * self.batch_size + self.rank * size + np.arange(size)).ravel()
+        return (
+            np.arange(steps.start, steps.stop)[:, None] * self.batch_size + self.rank * size + np.arange(size)
+        ).ravel()

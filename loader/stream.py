@@ -75,8 +75,9 @@ class Stream:
     def cut(self, starts: np.ndarray, stops: np.ndarray) -> Pieces:
         """Cut ranges of the stream at the shards' borders."""
         owners, shards = np.arange(len(starts)), np.searchsorted(self.starts, starts, "right") - 1
-        if (stops > self.starts[shards + 1]).any():
-            counts = np.searchsorted(self.starts, stops, "left") - shards
+        if len(crossing := np.flatnonzero(stops > self.starts[shards + 1])):
+            counts = np.ones_like(shards)
+            counts[crossing] = np.searchsorted(self.starts, stops[crossing], "left") - shards[crossing]
             owners, shards = np.repeat(owners, counts), np.repeat(shards, counts) + counting(counts)
             starts, stops = np.maximum(starts[owners], self.starts[shards]), stops[owners]
             stops = np.minimum(stops, self.starts[shards + 1])

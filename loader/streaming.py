@@ -206,12 +206,15 @@ class StreamedSource:
         with self._guard:
             self._wanted = window, held, time.time()
             self._threads = list(filter(threading.Thread.is_alive, self._threads))
-            while self._working < (THREADS if held else THREADS - 1):
-                self._working += 1
-                self._start(self._work)
+            self._staff(1)
             if self._options.cache.limit is not None and not self._watching:
                 self._watching = True
                 self._start(self._give_way)
+
+    def _staff(self, threads: int) -> None:
+        while self._working < threads:
+            self._working += 1
+            self._start(self._work)
 
     def _start(self, task: Callable[[threading.Event], None]) -> None:
         self._threads.append(threading.Thread(target=task, args=[self._stop], name="corpus-blocks", daemon=True))
@@ -241,6 +244,8 @@ class StreamedSource:
                 for block in self._upcoming(window, held):
                     check(0)
                     self._options.cache.warm(self._blocks.entry(block), since)
+                    with self._guard:  # The block that is needed first has had the processor to itself.
+                        self._staff(THREADS if held and not stop.is_set() else 0)
 
     def close(self) -> None:
         with self._guard:

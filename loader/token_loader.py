@@ -25,8 +25,8 @@ from loader.share import Share
 from loader.source import Source, whole_number
 from loader.stream import SPLITS, Place
 
-MOST_ROWS_AHEAD = 16_384  # Of prepared sources, located at a time.
-MOST_MARKED_ROWS_AHEAD = 512  # Finding a row's documents costs a hundred times as much.
+MOST_ROWS_AHEAD = 16_384  # That are located at a time.
+MOST_DEAR_ROWS_AHEAD = 512  # Where each is also copied, or has its documents looked up.
 TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
 _Position = tuple[int, int, dict[str, states.SourceState]]
@@ -181,8 +181,12 @@ class TokenLoader:
         order, share, count = self._order, self._share, 1
         step, served, sources = position
         micro_batches = share.batches
-        most_rows = MOST_MARKED_ROWS_AHEAD if self._format.needs_spans else MOST_ROWS_AHEAD
+        most_rows = MOST_DEAR_ROWS_AHEAD if self._format.needs_spans or order.streamed else MOST_ROWS_AHEAD
         while steps := share.steps_from(step, count, order.steps):
+            # A stream must not wait for a window that the trainer does not need yet.
+            if len(steps) > 1 and not order.stays_in_windows(sources, steps.stop):
+                count = len(steps) // 2
+                continue
             try:
                 rows = order.read(share.rows(steps), self._format.needs_spans)
                 order.follow(steps[-1] + 1)
@@ -196,8 +200,7 @@ class TokenLoader:
                     # `sources` belongs to `step`, which lies before any skipped steps.
                     yield batch, (steps.start + done if done else step, begun, sources if begun else after)
             step, served, sources = steps[-1] + 1, 0, after
-            if not order.streamed:  # A stream must not wait for data that the trainer does not need yet.
-                count = min(4 * count, max(1, most_rows * share.ranks // share.batch_size))
+            count = min(4 * count, max(1, most_rows * share.ranks // share.batch_size))
 
     def close(self) -> None:
         """Stop the background work and let go of cached blocks. Leaving a `for` loop does this too."""

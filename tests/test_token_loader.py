@@ -262,3 +262,25 @@ print(sorted(sys.modules.keys() & {{"typer", "rich", "numba", "requests", "pyarr
 def test_a_wrong_argument_is_named(web, arguments, message):
     with pytest.raises(ValueError, match=message):
         TokenLoader(**{"sources": web, "context_length": T, "global_batch_size": 8} | arguments)
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_views_hold_the_same_batches_as_copies(web, packing):
+    copies, views = (TokenLoader(web, T, 4, packing=packing, steps=30, contiguous=flag) for flag in (True, False))
+    for copy, view in zip(copies, views, strict=True):
+        assert all(torch.equal(copy[name], view[name]) for name in ("input_ids", "labels"))
+        copy["labels"].view(-1).fill_(-100)
+        assert torch.equal(copy["input_ids"], view["input_ids"])
+
+
+def test_rows_too_long_for_one_numpy_gather_are_the_same(tmp_path):
+    root, length = prepare(tmp_path, [prose(seed, 100) for seed in range(2)]), 20_000
+    ids = [token for document in stored_documents(root) for token in document]
+    expected = [tuple(ids[start : start + length]) for start in range(0, len(ids) - length, length)]
+    assert sorted(rows_of(TokenLoader(root, length, 1, steps=len(expected)))) == sorted(expected) != []
+
+
+def test_batches_outlive_the_maps_that_a_stream_lets_go(web, monkeypatch):
+    expected = rows_of(TokenLoader(web, T, 4, steps=200))
+    monkeypatch.setattr("loader.stream.MOST_MAPS", 1)
+    assert rows_of(TokenLoader(web, T, 4, steps=200, device="cpu")) == expected

@@ -40,10 +40,12 @@ def slow_engine_advice(vocabulary: Vocabulary, engine: str) -> str | None:
 
 
 def versions(engine: str) -> dict[str, str]:
-    from importlib.metadata import distributions
+    found = {"tokenizers": tokenizers.__version__}
+    if engine not in found:
+        from importlib.metadata import version  # A fiftieth of a second, which the usual run is spared.
 
-    # An engine need not be installed, if the tokenizer is `bytes` or every shard is done.
-    return {name: found.version for name in ("tokenizers", engine) for found in list(distributions(name=name))[:1]}
+        found[engine] = version(engine)
+    return found
 
 
 def set_threads(count: int) -> None:
@@ -66,7 +68,7 @@ def _reference(path: Path) -> Encode:
         raise CorpusError(f"tokenizers {tokenizers.__version__} cannot load {path} ({error})") from None
     if compiled:
         return lambda texts: [
-            np.from_dlpack(encoding.ids_dlpack)
+            np.from_dlpack(encoding.ids_dlpack).astype(np.uint32)  # Narrowed while it is in the processor's cache.
             for encoding in compiled.encode_batch(
                 texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
             )

@@ -36,7 +36,7 @@ class KeptShard:
             raise CorpusError(f"{path} changed while it was read; run `corpus dedup`, then this command again")
 
     def reader(self, whole: bool = False, skipped: Callable[[int, str], None] = lambda *_: None) -> Reader:
-        return Reader(Request(self.raw.source, self.read, whole), skipped)
+        return Reader(Request(self.raw.source, self.read, whole, unread=self.removed()), skipped)
 
     def batches(self, reader: Reader) -> Iterator[Batch]:
         """The caller has checked the raw shard."""

@@ -1,8 +1,11 @@
 """Any byte range of any remote file."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import copy_context
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,6 +15,8 @@ from corpus_cli.core.net.remote import Reply, SourceFile
 from corpus_cli.core.net.retry import Transient, retry
 from corpus_cli.core.net.urls import STORES, scheme_of
 from corpus_cli.core.settings import Network
+
+AHEAD = 4
 
 
 def open_range(
@@ -50,6 +55,9 @@ class RangeReader(io.RawIOBase):
         assert file.size is not None
         self._file, self._network, self._fetched = file, network, fetched
         self._size, self._position = file.size, 0
+        self._expected: Iterator[tuple[int, int]] = iter(())
+        self._coming: dict[tuple[int, int], Future[bytes]] = {}
+        self._pool = ThreadPoolExecutor(AHEAD, "corpus-ranges")
 
     def readable(self) -> bool:
         return True
@@ -64,6 +72,22 @@ class RangeReader(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         start = self._position
         stop = self._size if size < 0 else min(start + size, self._size)
+        while len(self._coming) < AHEAD and (span := next(self._expected, None)):
+            self._coming[span] = self._pool.submit(copy_context().run, partial(self._fetch, *span))
+        coming = self._coming.pop((start, stop), None)
+        data = coming.result() if coming else self._fetch(start, stop)
+        self._position += len(data)
+        return data
+
+    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Fetch a few ahead of these reads, each a start and a stop, so that their round trips overlap."""
+        self._expected = iter(spans)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        super().close()
+
+    def _fetch(self, start: int, stop: int) -> bytes:
         data = bytearray()
 
         def attempt() -> None:
@@ -88,5 +112,4 @@ class RangeReader(io.RawIOBase):
                 retry(attempt, self._network, data.__len__)
             except CorpusError as error:
                 raise CorpusError(f"{self._file.source}: {error}") from None
-        self._position += len(data)
         return bytes(data)

@@ -3,8 +3,9 @@
 import io
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import chain, count, repeat
 from operator import attrgetter
 from typing import Any, BinaryIO
 
@@ -47,6 +48,13 @@ class JsonParser:
         self._path = request.settings.text_field.split(".")
         self._decode, self._find = _decoder(self._path, str | None), _decoder(self._path, msgspec.Raw)
         self._pick = attrgetter(".".join("value" for _ in self._path))
+
+    def stand_in(self) -> bytes:
+        """The shortest record that is a document."""
+        record: Any = "-"
+        for key in reversed(self._path):
+            record = {key: record}
+        return msgspec.json.encode(record)
 
     def utf8(self, records: list[bytes]) -> Utf8 | None:
         unquote = self._request.unquote
@@ -110,6 +118,8 @@ def _rest_of_line(stream: BinaryIO, start: bytes, request: Request, number: int)
 
 def read_lines(stream: BinaryIO, request: Request) -> Iterator[Records]:
     parser, limit, first = JsonParser(request), request.settings.max_record_size, 1
+    unread, stand_in = chain(request.unread, repeat(sys.maxsize)), parser.stand_in()
+    dropped = next(unread)
     while chunk := stream.read(CHUNK):
         lines = io.BytesIO(chunk).readlines()  # Splits on \n alone, at the speed of memchr.
         if not chunk.endswith(b"\n"):
@@ -119,6 +129,8 @@ def read_lines(stream: BinaryIO, request: Request) -> Iterator[Records]:
         if max(map(len, lines)) > limit:
             for number, line in zip(numbers, lines):
                 request.check_size(len(line) - line.endswith(b"\n"), f"line {number}")
+        while dropped < first:
+            lines[dropped - first], dropped = stand_in, next(unread)
         if utf8 := parser.utf8(lines):
             yield Records(numbers, [], utf8=utf8)
             continue

@@ -13,6 +13,7 @@ from corpus_cli.core.settings import MIB
 from corpus_cli.core.text.records import EVERY_FIELD, Fields, Records, Request, Text, every_string, utf8
 
 MOST_ROWS = 1024
+BUFFER = 8 * MIB
 
 
 @contextmanager
@@ -29,7 +30,7 @@ class Parquet:
         self._request, field = request, request.settings.text_field
         with _sound(request.name):
             self._file = pq.ParquetFile(
-                file, metadata=metadata, pre_buffer=False, buffer_size=8 * MIB, page_checksum_verification=True
+                file, metadata=metadata, pre_buffer=False, buffer_size=BUFFER, page_checksum_verification=True
             )
         self.metadata = self._file.metadata
         columns = [self.metadata.schema.column(index) for index in range(self.metadata.num_columns)]
@@ -49,6 +50,14 @@ class Parquet:
         """The size of the text column in each row group, before compression."""
         groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
         return [sum(group.column(i).total_uncompressed_size for i in self._columns) for group in groups]
+
+    def single_reads(self, groups: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """Where the text of these row groups starts and stops in the file, for those that take one read."""
+        for group in map(self.metadata.row_group, groups):
+            chunk = group.column(self._columns[0])
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            if group.num_rows and chunk.total_compressed_size <= BUFFER:
+                yield start, start + chunk.total_compressed_size
 
     def records(self, groups: Sequence[int] | None = None) -> Iterator[Records]:
         request, field, first = self._request, self._request.settings.text_field, 1

@@ -51,12 +51,14 @@ class Request:
     """What to read, and the name to blame.
 
     `unquote` decodes JSON values for a caller that wants bytes. Where it gives None, they are read as usual.
+    `unread` numbers, in order, documents that the caller drops. A reader may give any text for them.
     """
 
     name: str
     settings: ReadSettings
     whole: bool = False
     unquote: Callable[[list[Any]], Utf8 | None] | None = None
+    unread: Iterable[int] = ()
 
     def check_size(self, size: float, place: str) -> None:
         limit = self.settings.max_record_size

@@ -44,11 +44,11 @@ def _copy(source: U32, start: int, target: U32, at: int, count: int) -> None:
 
 @helper
 def _estimate(left: U32, left_start: int, right: U32, right_start: int, size: int) -> int:
-    """The share of two signatures that agrees, in millionths."""
+    """The share of two signatures that agrees, in millionths, times `size`. Dividing would double its cost."""
     matches = np.int32(0)  # Narrow, so that the loop vectorises.
     for p in range(size):
         matches = np.int32(matches + np.int32(left[left_start + p] == right[right_start + p]))
-    return MILLION * matches // size
+    return MILLION * matches
 
 
 @helper
@@ -130,6 +130,8 @@ def judge_documents(
                 if cache[row + STATE] == KEPT and seen[other & (SEEN - 1)] != number << 32 | other:
                     seen[other & (SEEN - 1)] = number << 32 | other
                     similarity = _estimate(signatures, d * size, cache, row + NEXT + lanes, size)
+                    matters = similarity >= size * min(threshold, np.int64(verdicts[verdict + SIMILARITY]))
+                    similarity = similarity // size if matters else 0
                     if exact and similarity >= threshold:
                         similarity = _jaccard(sets, buffer, spans[2 * d], spans[2 * d + 1], cache, row)
                         if similarity < 0:
@@ -138,7 +140,7 @@ def judge_documents(
                     settled = similarity == MILLION
                 elif lane == 0 and not exact and cache[row + STATE] == DUPLICATE:
                     # Lane 0 is the whole signature. A copy of a removed document goes to the same keeper.
-                    settled = _estimate(signatures, d * size, cache, row + NEXT + lanes, size) == MILLION
+                    settled = _estimate(signatures, d * size, cache, row + NEXT + lanes, size) == MILLION * size
                     if settled:
                         _copy(cache, row, verdicts, verdict, VERDICT)
                 following, length = np.int64(cache[row + NEXT + lane]) - 1, length + 1
