@@ -37,15 +37,16 @@ def _quality(score: dict[str, float], wrongly: float | None = None, missed: floa
 
 
 def dedup_peers(data: Data) -> None:
-    """Whole processes with one worker, and quality by exact Jaccard similarity over every document."""
-    judge, workspace, kept = Judge(data.shards), data.downloaded(), data.scratch() / "kept"
+    """The first four shards: whole processes with one worker, and quality by exact Jaccard similarity."""
+    shards = data.shards[:4]
+    judge, workspace, kept = Judge(shards), data.downloaded(shards), data.scratch() / "kept"
     [ours] = best(partial(afresh, "dedup", workspace, "--workers", 1), rounds=3)
     figure("corpus dedup", ours.cpu, "CPU s")
     _quality(judge.score(_kept_ids(data, workspace)), 0.5, 0.2)
     figure("corpus dedup --exact", afresh("dedup", workspace, "--workers", 1, "--exact").cpu, "CPU s")
     _quality(judge.score(_kept_ids(data, workspace)), 0, 0.2)
     for name, flags in (("rensa", ()), ("datasketch", ()), ("datatrove", ("--split-words",)), ("datatrove", ())):
-        theirs = _peer(data, name, f"dedup_{name}", *flags, "--kept", kept, *data.shards)
+        theirs = _peer(data, name, f"dedup_{name}", *flags, "--kept", kept, *shards)
         figure(" ".join((name, *flags)), theirs.cpu, "CPU s")
         figure("  against ours", theirs.cpu / ours.cpu, "times", least=150 if (name, flags) == ("datatrove", ()) else 1)
         _quality(judge.score(set(kept.read_text().splitlines())))
@@ -55,12 +56,11 @@ def widths(data: Data) -> None:
     """Each shingle width, scored by exact Jaccard similarity at that width."""
     workspace = data.downloaded()
     for width in (3, 5, 9):
-        figure(
-            f"--shingle-width {width}",
-            afresh("dedup", workspace, "--workers", 1, "--shingle-width", width).cpu,
-            "CPU s",
-        )
-        _quality(Judge(data.shards, width).score(_kept_ids(data, workspace)))
+        judge = Judge(data.shards, width)
+        for flags, wrongly in (((), 0.5), (("--exact",), 0)):
+            afresh("dedup", workspace, "--shingle-width", width, *flags)
+            print(f"  --shingle-width {width}", *flags)
+            _quality(judge.score(_kept_ids(data, workspace)), wrongly, 0.2)
 
 
 def tokenize_peers(data: Data) -> None:

@@ -62,20 +62,23 @@ def millions(data: Data) -> None:
     kinds = ("plain", "copies", "footer")
     workspaces = [_workspace(data, kind, MILLION) for kind in kinds]
     plain, *huge = best(*(partial(afresh, "dedup", workspace, *FLAGS, "1GiB") for workspace in workspaces), rounds=2)
-    figure("1 million", plain.wall, "s")
-    figure("  peak memory", plain.mib, "MiB", most=1536)
     for name, result in zip(("copies of one page", f"pages that share a footer of {FOOTER} words"), huge):
         figure(f"a million {name}, against a plain million", result.wall / plain.wall, "times", most=2)
         figure("  removed", result.output["removed"])
-    for workspace in workspaces:
+    for workspace in workspaces[1:]:
         shutil.rmtree(workspace)
 
     workspace = _workspace(data, "plain", 10 * MILLION)
     with _watch_disk(workspace) as samples:
-        large = afresh("dedup", workspace, *FLAGS, "1GiB")
+        plain, large = best(
+            *(partial(afresh, "dedup", w, *FLAGS, "1GiB") for w in (workspaces[0], workspace)), rounds=2
+        )
+    figure("1 million", plain.wall, "s")
+    figure("  peak memory", plain.mib, "MiB", most=1536)
     lasting = sum(path.stat().st_size for path in (workspace / "dedup").rglob("*"))
     figure("10 million", large.wall, "s")
     figure("  against 1 million", large.wall / plain.wall, "times", most=13)
+    figure("  the same in CPU time", large.cpu / plain.cpu, "times")
     figure("  peak memory", large.mib, "MiB", most=1536)
     figure("  removed, of 1,000,000 planted", large.output["removed"])
     figure("  disk a document, signatures that stay", lasting / 10 / MILLION, "bytes")

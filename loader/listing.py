@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from corpus_cli.core.files import digest_ranges, fingerprint, locked, recall, write_json
 from corpus_cli.core.net.http import hub_endpoint
+from corpus_cli.core.net.lists import Entry, read_entries
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.remote import SourceFile
-from corpus_cli.core.net.sources import Entry, read_entries, resolve
+from corpus_cli.core.net.sources import resolve
 from corpus_cli.core.net.urls import is_http, public, scheme_of, unsigned
 from corpus_cli.core.settings import KIB, Network, require
 from loader.source import Source

@@ -10,10 +10,10 @@ import torch
 
 from corpus_cli.core.tasks import Stopped, advancing
 from loader.batches import Batch
+from loader.warming import PATIENCE
 
 T = TypeVar("T")
 Feed = Generator[tuple[Batch, T], None, None]
-PATIENCE = 10.0  # Seconds to wait for the thread, which only a stalled read can use up.
 
 
 def _moved(batch: Batch, device: torch.device, pinned: bool) -> Batch:

@@ -5,12 +5,11 @@ each `shuffle_window` of those make a window, whose rows are permuted. So a wind
 """
 
 import threading
-import time
 import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import lru_cache, partial
 from itertools import pairwise, zip_longest
 from pathlib import Path
 
@@ -21,8 +20,8 @@ from corpus_cli.core.engines import slow_engine_advice
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.settings import MIB, require
-from corpus_cli.core.tasks import Stopped, advancing
 from loader.blocks import Block, Blocks, Tokenized
+from loader.cache import Entry
 from loader.listing import Listing, list_source
 from loader.opening import Options
 from loader.packing import pack
@@ -31,10 +30,8 @@ from loader.rows import Rows, RowTable, Windows
 from loader.source import Source
 from loader.state import EndSeen, SourceState, Window
 from loader.stream import Shard, Stream
+from loader.warming import Warmer
 
-THREADS = 2  # One can fetch while the other tokenizes.
-PATIENCE = 10.0
-WATCH_EVERY = 0.25  # Seconds.
 SLOW_START = 16 * MIB  # A larger first window comes in parts of 1, 1, 2, 4... blocks, so that training starts sooner.
 
 
@@ -42,11 +39,8 @@ class StreamedSource:
     def __init__(self, name: str, source: Source, vocabulary: Vocabulary, options: Options) -> None:
         self.name, self._source, self._vocabulary, self._options = name, source, vocabulary, options
         self._blocks = Blocks(source.read, vocabulary, options)
-        self._held, self._guard, self._stop = ExitStack(), threading.Lock(), threading.Event()
-        self._threads: list[threading.Thread] = []
-        self._working, self._watching = 0, False
+        self._held, self._warmer = ExitStack(), Warmer(options.cache, self._give_way)
         self._reading = threading.RLock()  # While it is free, the window may be let go.
-        self._wanted: tuple[Window, bool, float] | None = None
         self._open: tuple[Window, RowTable, np.ndarray] | None = None
         self._adopt(self._list({}))
         self.resume(None, None)
@@ -112,9 +106,10 @@ class StreamedSource:
         options, cache = self._options, self._options.cache
         self._let_go()
         blocks = self._group(window.epoch, window.group)[window.index]
-        self._prefetch(window)
-        held = cache.hold(list(map(self._blocks.entry, blocks)), self._held)
-        self._prefetch(window, held=True)
+        entries = list(map(self._blocks.entry, blocks))
+        self._warmer.want(lambda: reversed(entries[1:]), threads=1)  # It works towards this thread from the other end.
+        held = cache.hold(entries, self._held)
+        self._warmer.want(partial(self._upcoming, window))
         shards = [Shard(folder, made.file, b.file.name, b.file.source) for b, (folder, made) in zip(blocks, held)]
         stream, length = Stream(shards, self._vocabulary), options.context_length
         table: RowTable = pack(stream, length) if options.packing == "best_fit" else Windows(stream, length, length)
@@ -190,68 +185,19 @@ class StreamedSource:
         rows = table.read(order[numbers[:stop] - window.first_row], with_spans)
         return rows.copied()  # The blocks may be let go before these rows are served.
 
-    def _upcoming(self, window: Window, held: bool) -> Iterator[Block]:
-        """The window's other blocks, or once it is held, those of the next `prefetch` whole windows."""
-        if not held:
-            yield from self._group(window.epoch, window.group)[window.index][:0:-1]
-            return
+    def _upcoming(self, window: Window) -> Iterator[Entry]:
+        """As many blocks after this window as `prefetch` whole windows have."""
         room, last_epoch = self._options.prefetch * self._options.shuffle_window, window.epoch + 1
         while room > 0 and (window := self._after(window)).epoch <= last_epoch and window.epoch != self._source.epochs:
             blocks = self._group(window.epoch, window.group)[window.index]
-            yield from blocks[:room]
+            yield from map(self._blocks.entry, blocks[:room])
             room -= len(blocks)
 
-    def _prefetch(self, window: Window, held: bool = False) -> None:
-        """Have threads help with this window, and once it is held, build the next ones."""
-        with self._guard:
-            self._wanted = window, held, time.time()
-            self._threads = list(filter(threading.Thread.is_alive, self._threads))
-            self._staff(1)
-            if self._options.cache.limit is not None and not self._watching:
-                self._watching = True
-                self._start(self._give_way)
-
-    def _staff(self, threads: int) -> None:
-        while self._working < threads:
-            self._working += 1
-            self._start(self._work)
-
-    def _start(self, task: Callable[[threading.Event], None]) -> None:
-        self._threads.append(threading.Thread(target=task, args=[self._stop], name="corpus-blocks", daemon=True))
-        self._threads[-1].start()
-
-    def _give_way(self, stop: threading.Event) -> None:
-        """This rank's trainer may be waiting for the very rank that has no room for its window."""
-        while not stop.wait(WATCH_EVERY):
-            if self._options.cache.is_starved() and self._reading.acquire(blocking=False):
-                self._let_go()
-                self._reading.release()
-
-    def _work(self, stop: threading.Event) -> None:
-        def check(_: int) -> None:
-            if stop.is_set():
-                raise Stopped
-
-        done = None
-        while True:
-            with self._guard:
-                if stop.is_set() or self._wanted is done or not self._wanted:
-                    self._working -= not stop.is_set()
-                    return
-                done = window, held, since = self._wanted
-            # A fault here loses nothing: the window that needs the block meets it again, and raises it.
-            with advancing(check), suppress(Exception, Stopped):
-                for block in self._upcoming(window, held):
-                    check(0)
-                    self._options.cache.warm(self._blocks.entry(block), since)
-                    with self._guard:  # The block that is needed first has had the processor to itself.
-                        self._staff(THREADS if held and not stop.is_set() else 0)
+    def _give_way(self) -> None:
+        if self._reading.acquire(blocking=False):
+            self._let_go()
+            self._reading.release()
 
     def close(self) -> None:
-        with self._guard:
-            self._stop.set()
-            self._stop, self._working, self._watching, threads = threading.Event(), 0, False, self._threads
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(PATIENCE)
+        self._warmer.close()
         self._let_go()

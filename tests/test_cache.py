@@ -11,7 +11,7 @@ import pytest
 import zstandard
 
 from corpus_cli.core.files import locked
-from loader import CorpusError, Source, cache, streaming
+from loader import CorpusError, Source, cache, warming
 from loader.cache import Cache, Entry
 from tests.crowd import crowd
 from tests.streams import FORK, SHARDS, SPLIT, publish, row_ids, stream, take, wait_for
@@ -23,7 +23,7 @@ ONE_WINDOW = 90_000  # Room for one window of SHARDS, and not for two.
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(cache, "GRACE", 0.05)
-    monkeypatch.setattr(streaming, "WATCH_EVERY", 0.02)
+    monkeypatch.setattr(warming, "WATCH_EVERY", 0.02)
 
 
 def on_disk(folder):

@@ -9,7 +9,7 @@ from typer.main import get_command
 
 from corpus_cli.cli import app
 from corpus_cli.core.errors import UsageError
-from corpus_cli.core.net.sources import read_entries
+from corpus_cli.core.net.lists import read_entries
 from corpus_cli.core.settings import DedupSettings, DownloadSettings, Network, ReadSettings, TokenizeSettings
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.recipe import read_recipe

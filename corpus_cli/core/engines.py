@@ -58,7 +58,7 @@ def set_threads(count: int) -> None:
 
 
 @lru_cache(maxsize=2)
-def _reference(path: Path) -> Encode:
+def _reference(path: Path, dtype: str) -> Encode:
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
         if getattr(tokenizer.model, "dropout", None):
@@ -68,7 +68,7 @@ def _reference(path: Path) -> Encode:
         raise CorpusError(f"tokenizers {tokenizers.__version__} cannot load {path} ({error})") from None
     if compiled:
         return lambda texts: [
-            np.from_dlpack(encoding.ids_dlpack).astype(np.uint32)  # Narrowed while it is in the processor's cache.
+            np.from_dlpack(encoding.ids_dlpack).astype(dtype)  # Narrowed while it is in the processor's cache.
             for encoding in compiled.encode_batch(
                 texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
             )
@@ -78,14 +78,14 @@ def _reference(path: Path) -> Encode:
     legacy.no_padding()
     legacy.encode_special_tokens = True
     return lambda texts: [
-        np.array(encoding.ids, np.uint32) for encoding in legacy.encode_batch_fast(texts, add_special_tokens=False)
+        np.array(encoding.ids, dtype) for encoding in legacy.encode_batch_fast(texts, add_special_tokens=False)
     ]
 
 
 class _CheckedGigatoken:
     """gigatoken, compared with tokenizers on the probes and on a sample that runs through the whole shard."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, reference: Encode, name: str) -> None:
         try:
             import gigatoken
         except ImportError:
@@ -98,7 +98,7 @@ class _CheckedGigatoken:
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise CorpusError(f"gigatoken cannot run this tokenizer ({reason}); use --engine tokenizers") from None
-        self._reference, self._name, self._credit = _reference(path), name, 0
+        self._reference, self._name, self._credit = reference, name, 0
         for probe in [*PROBES, "".join(f"a{token['content']} b {token['content']}" for token in added) or "a"]:
             self._compare(probe, self._tokenizer.encode(probe), f"the probe {probe[:40]!r}")
 
@@ -123,4 +123,5 @@ def encoder(folder: Path, vocabulary: Vocabulary, engine: str, name: str) -> Enc
     if vocabulary.sha256 == BYTES:
         return lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts]
     path = copy_path(folder, vocabulary)
-    return _CheckedGigatoken(path, name) if engine == "gigatoken" else _reference(path)
+    reference = _reference(path, vocabulary.dtype)
+    return _CheckedGigatoken(path, reference, name) if engine == "gigatoken" else reference

@@ -38,11 +38,11 @@ class TokenWriter:
         if not documents:
             return
         vocabulary = self._vocabulary
-        parts = [np.array([vocabulary.eos_id])] * (2 * len(documents))
+        parts = [np.array([vocabulary.eos_id], vocabulary.dtype)] * (2 * len(documents))
         parts[::2] = documents
         opened = vocabulary.bos_id is not None
         if opened:
-            parts = [np.array([vocabulary.eos_id, vocabulary.bos_id])] * (2 * len(documents) + 1)
+            parts = [np.array([vocabulary.eos_id, vocabulary.bos_id], vocabulary.dtype)] * (2 * len(documents) + 1)
             parts[1::2], parts[0], parts[-1] = documents, parts[0][1:], parts[0][:1]
         ids = np.concatenate(parts, dtype=vocabulary.dtype, casting="unsafe")
         lengths = np.fromiter(map(len, documents), INDEX, len(documents)) + 1 + opened

@@ -67,13 +67,24 @@ def _read_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+class _Model(msgspec.Struct):
+    vocab: Any
+
+
+class _Spec(msgspec.Struct):
+    """A tokenizer.json less its merges, which are most of it."""
+
+    model: _Model
+    added_tokens: Any = None
+
+
 def _ids(path: Path, data: bytes) -> dict[str, int]:
     try:
-        spec = msgspec.json.decode(data)
-        vocabulary = spec["model"]["vocab"]
+        spec = msgspec.json.decode(data, type=_Spec)
+        vocabulary = spec.model.vocab
         ids = vocabulary if isinstance(vocabulary, dict) else {piece: i for i, (piece, _) in enumerate(vocabulary)}
-        return ids | {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
-    except (ValueError, KeyError, TypeError):
+        return ids | {token["content"]: token["id"] for token in spec.added_tokens or []}
+    except (msgspec.DecodeError, ValueError, KeyError, TypeError):
         raise CorpusError(f"{path} is not a tokenizer.json; save one with transformers' save_pretrained") from None
 
 

@@ -11,9 +11,10 @@ from corpus_cli.core.files import link, locked, sha256_of, write_bytes
 from corpus_cli.core.lock import Lock
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, RawShard
 from corpus_cli.core.net.fetch import fetch, held
+from corpus_cli.core.net.lists import read_entries
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.remote import SourceFile, unique_names
-from corpus_cli.core.net.sources import read_entries, resolve
+from corpus_cli.core.net.sources import resolve
 from corpus_cli.core.net.urls import is_http, is_redacted
 from corpus_cli.core.settings import DownloadSettings, require
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
