@@ -26,6 +26,7 @@ demo: .venv/.installed
 	$(BIN)/corpus build configs/demo.toml --lock manifests/demo.lock --dir build/demo
 	$(BIN)/corpus status --dir build/demo
 	$(BIN)/python examples/demo.py build/demo
+	@echo "To see what dedup did: $(BIN)/corpus report --dir build/demo"
 
 test: .venv/.developing $(OLD_TOKENIZERS)
 	$(BIN)/ruff check

@@ -192,7 +192,8 @@ def build(
     computing, transfers = executors(workspace, executor, ray_address, workers)
     with display.progress() as progress:
         done = build(workspace, plan, computing, progress, transfers)
-    display.result(as_json, *display.tokenize_result(done))
+    summary, text = display.tokenize_result(done)
+    display.result(as_json, summary, text + "\nEvery manifest matches the lock." * bool(lock))
 
 
 def export(

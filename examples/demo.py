@@ -30,6 +30,7 @@ def main(root: str = "data") -> None:
     print(f"{len(dataset):,} windows. The first batch has the shape {tuple(inputs.shape)}.")
     print(f"inputs[0, :8]  = {inputs[0, :8].tolist()}")
     print(f"targets[0, :8] = {targets[0, :8].tolist()}")
+    print("Its rows, decoded:")
     for text in decode(Workspace(root), inputs.tolist()):
         print(f"  {text!r}")
 

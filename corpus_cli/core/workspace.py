@@ -85,6 +85,8 @@ class Workspace:
         manifest = self.last(kind)
         if manifest is None:
             command = "download SOURCE" if kind is DownloadManifest else kind.stage
+            if not self.root.exists():
+                raise CorpusError(f"there is no workspace at {self.root}; check it, or run `corpus download SOURCE`")
             raise CorpusError(f"{self.root} has no finished {kind.stage}; run `corpus {command}`, or check the folder")
         if parent and manifest.parent != parent.sha256:
             raise CorpusError(

@@ -175,7 +175,7 @@ def download(
         sizes = [file.size for file in files if file.size is not None]
         tick = ticker(progress, "download", sum(sizes) if len(sizes) == len(files) else None)
         results = executor.map(partial(_take, workspace, settings), tasks, tick)
-        advice = "No manifest was written. Run the same command again to fetch only these."
+        advice = "No manifest was written. Mend what is named, if anything, and run this again: it fetches only these."
         _raise_failures([*unlisted, *results], "failed", advice)
 
         taken = [result for result in results if not isinstance(result, str)]

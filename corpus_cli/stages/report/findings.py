@@ -106,7 +106,7 @@ def collect_findings(
     require_same_sets(dedup)
     with gather_evidence(workspace, download, settings, executor, progress) as (evidence, _):
         thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
-        tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "documents")
+        tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "verdicts")
         for threshold in thresholds:  # One at a time, as each may take the whole memory budget.
             [path] = executor.map(partial(judge, evidence, settings.memory), [threshold], tick)
             findings.duplicates_at[threshold] = _loss(corpus, dedup, path)
