@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from corpus_cli.core.tasks import Stopped, advancing
+from corpus_cli.core.tasks import advance, stopping
 from loader.batches import Batch
 from loader.warming import PATIENCE
 
@@ -32,14 +32,10 @@ def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
         device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         stream = torch.cuda.Stream(device)
 
-    def check(_: int) -> None:
-        if stop.is_set():
-            raise Stopped
-
     def produce() -> None:
         ending: BaseException | None = None
         try:
-            with advancing(check), closing(feed):
+            with stopping(stop), closing(feed):
                 for batch, position in feed:
                     copied = None
                     if device and stream:
@@ -49,10 +45,10 @@ def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
                         batch = _moved(batch, device, pinned=False)
                     ready.put((batch, position, copied))
                     has_room.clear()
-                    check(0)
+                    advance(0)
                     if ready.qsize() >= depth:
                         has_room.wait()
-                        check(0)
+                        advance(0)
         except BaseException as error:
             ending = error
         ready.put(ending)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from corpus_cli.core.tasks import Stopped, advancing
+from corpus_cli.core.tasks import Stopped, advance, stopping
 from loader.cache import Cache, Entry
 
 THREADS = 2  # One can fetch while the other tokenizes.
@@ -48,10 +48,6 @@ class Warmer:
                 self._give_way()
 
     def _work(self, stop: threading.Event) -> None:
-        def check(_: int) -> None:
-            if stop.is_set():
-                raise Stopped
-
         done = None
         while True:
             with self._guard:
@@ -60,9 +56,9 @@ class Warmer:
                     return
                 done = entries, threads, since = self._wanted
             # A fault here loses nothing: the window that needs the block meets it again, and raises it.
-            with advancing(check), suppress(Exception, Stopped):
+            with stopping(stop), suppress(Exception, Stopped):
                 for entry in entries():
-                    check(0)
+                    advance(0)
                     self._cache.warm(entry, since)
                     with self._guard:  # The block that is needed first has had the processor to itself.
                         self._staff(0 if stop.is_set() else threads)

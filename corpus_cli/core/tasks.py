@@ -1,8 +1,9 @@
 """How a stage hands out its work and tells of its progress."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from threading import Event
 from typing import NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -59,6 +60,16 @@ def advancing(tick: Tick) -> Iterator[None]:
         yield
     finally:
         _tick.reset(token)
+
+
+def stopping(stop: Event) -> AbstractContextManager[None]:
+    """Within it, `advance` raises Stopped once the event is set."""
+
+    def check(_: int) -> None:
+        if stop.is_set():
+            raise Stopped
+
+    return advancing(check)
 
 
 class Executor(Protocol):

@@ -114,13 +114,13 @@ def _is_list(source: str) -> bool:
     return source == "-" or (is_file and source.lower().endswith(".txt"))
 
 
-def read_entries(sources: Sequence[str], network: Network, folder: Path | None = None) -> list[Entry]:
+def read_entries(sources: Sequence[str], network: Network) -> list[Entry]:
     """Open the lists among the sources, and check every source before anything is fetched."""
     entries: list[Entry] = []
     for typed in map(os.fspath, sources):
         if not typed.strip():
             raise UsageError("a source is empty; give a list, a URL, a file, a folder or a glob")
-        entry = Entry(typed) if typed == "-" else _entry(typed, folder or Path.cwd())
+        entry = Entry(typed) if typed == "-" else _entry(typed, Path.cwd())
         if _is_list(entry.source):
             entries += _read_list(entry.source, network)
         else:

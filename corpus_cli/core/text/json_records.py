@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator
-from itertools import chain, count, repeat
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any, BinaryIO
 
@@ -153,8 +153,7 @@ def _is_cut(line: bytes) -> bool:
 
 def _elements(stream: BinaryIO, request: Request) -> Iterator[bytes]:
     """The elements of a top-level array, holding one at a time."""
-    buffer, start, scanned, depth, numbers = b"", 0, 0, 0, count(1)
-    number = next(numbers)
+    buffer, start, scanned, depth, number = b"", 0, 0, 0, 1
     while chunk := stream.read(max(CHUNK, min(len(buffer), request.settings.max_record_size // 8))):
         buffer += chunk
         for token in _TOKEN.finditer(buffer, scanned):
@@ -169,7 +168,7 @@ def _elements(stream: BinaryIO, request: Request) -> Iterator[bytes]:
                 request.check_size(token.start() - start, f"record {number}")
                 if element := buffer[start : token.start()].strip():
                     yield element
-                    number = next(numbers)
+                    number += 1
                 start = scanned
                 if depth == 0:
                     if buffer[scanned:].strip() or any(rest.strip() for rest in iter(lambda: stream.read(CHUNK), b"")):
