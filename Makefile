@@ -34,6 +34,7 @@ test: .venv/.developing $(OLD_TOKENIZERS)
 	$(BIN)/mypy
 	PYTHONPATH=$(abspath $(OLD_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
 	$(BIN)/pytest --quiet -n 2 --dist worksteal
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --quiet -n 2 -m kernels
 
 bench: .venv/.developing $(OLD_TOKENIZERS)
 	$(BENCH)

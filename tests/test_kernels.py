@@ -1,11 +1,6 @@
-import os
 import random
-import shutil
-import subprocess
-import sys
 import unicodedata
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from datasketch import MinHash
@@ -14,6 +9,7 @@ from corpus_cli.stages.dedup.shingles import jaccard, shingles_of, words_of
 from tests.support import prose
 from tests.twins import runs, signatures, true_jaccard, words
 
+pytestmark = pytest.mark.kernels
 ALPHABET = "abcXYZ019 \n\t\0_-'.é\u0301ÉßİΣσςЖж٣²漢字。かなカーไทยक्षि한𠀀𐐀𐐨🙂\u00a0\u200d\ufffd"
 EDGES = ["a", "a b", "漢", "a漢b漢", "漢漢漢", "!", "!?", "🙂", "ΟΔΟΣ οδος", "x" * 5000, "a " * 3000, "it's 3.14"]
 
@@ -85,27 +81,3 @@ def test_jaccard_is_that_of_the_sets_of_runs():
     texts = soup(8)[:60]
     for first, second in pairwise(texts):
         assert jaccard(first, first + second, 2) == float(true_jaccard(first, first + second, 2))
-
-
-SIGN = """
-import sys
-from corpus_cli.stages.dedup.shingles import *
-print(signatures_of(shingles_of(words_of([b"one two three four five six"]), 5), 8).tolist(), "numba" in sys.modules)
-"""
-
-
-def sign_in_a_new_process(cache):
-    environment = os.environ | {"CORPUS_CACHE": str(cache)}
-    return subprocess.check_output([sys.executable, "-c", SIGN], env=environment, text=True).strip()
-
-
-def test_a_second_process_signs_without_numba_and_damaged_code_is_compiled_again(tmp_path):
-    expected = signatures(["one two three four five six"], 5, 8).tolist()
-    sign_in_a_new_process(os.environ["CORPUS_CACHE"])
-    unfinished = shutil.ignore_patterns(".*")  # Another test's process may be writing there.
-    cache = shutil.copytree(Path(os.environ["CORPUS_CACHE"], "kernels"), tmp_path / "kernels", ignore=unfinished)
-    assert sign_in_a_new_process(tmp_path) == f"{expected} False"
-    for code in cache.glob("*/hash_shingles"):
-        code.write_bytes(code.read_bytes()[:-100])
-    assert sign_in_a_new_process(tmp_path) == f"{expected} True"
-    assert sign_in_a_new_process(tmp_path) == f"{expected} False"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import corpus, prepare, prose, write_shards
+from tests.support import prepare, prose, write_shards
 
 ROOT = Path(__file__).parents[1]
 TERMINAL = {"typer", "click", "rich"}
@@ -63,9 +63,8 @@ def test_help_imports_nothing_heavy(arguments):
 def test_a_build_imports_neither_torch_nor_the_loader(tmp_path):
     write_shards(tmp_path / "in", [prose(1, 5)])
     (tmp_path / "recipe.toml").write_text('[download]\nsources = "in"\n[tokenize]\ntokenizer = "bytes"')
-    corpus("build", tmp_path / "recipe.toml", "--dir", tmp_path / "first")  # Compiling loads numba's plug-ins.
     found = imported_by("-m", "corpus_cli", "build", tmp_path / "recipe.toml", "--dir", tmp_path / "data")
-    assert "h5py" in found and not found & {"torch", "loader", "ray", "pyarrow", "numba"}
+    assert "h5py" in found and not found & {"torch", "loader", "ray", "pyarrow"}
 
 
 def test_reading_token_shards_imports_nothing_that_prepares_them(tmp_path):

@@ -11,6 +11,7 @@ from corpus_cli.core.text.json_records import JsonParser
 from corpus_cli.core.text.records import Request
 from corpus_cli.stages.dedup.shingles import unquote
 
+pytestmark = pytest.mark.kernels
 SOUND = [
     b"a",
     b"plain words ",

@@ -17,6 +17,7 @@ from corpus_cli.stages.dedup.buckets import find_buckets
 from corpus_cli.stages.dedup.contamination import evaluation_sets, screen_shards
 from corpus_cli.stages.dedup.exact import collect_sets
 from corpus_cli.stages.dedup.restored import restored_in
+from corpus_cli.stages.dedup.shingles import preload_signing
 from corpus_cli.stages.dedup.signatures import sign_shards
 from corpus_cli.stages.dedup.tombstones import write_tombstones
 from corpus_cli.stages.dedup.verdicts import Evidence, judge
@@ -34,6 +35,7 @@ def gather_evidence(
 ) -> Iterator[tuple[Evidence, int]]:
     """The evidence, which lives in scratch files until the block ends, and how many shards had to be signed."""
     try:
+        preload_signing()
         sets = evaluation_sets(settings)
         screening = screen_shards(workspace, download, sets, settings.decontaminate_width, executor, progress)
         corpus, signed = sign_shards(workspace, download, settings, executor, progress)

@@ -17,6 +17,7 @@ from corpus_cli.core.tasks import Executor, Progress, advance, ticker
 from corpus_cli.stages.dedup import lsh_kernels
 from corpus_cli.stages.dedup.lsh_kernels import CELLS
 from corpus_cli.stages.dedup.signatures import Corpus
+from corpus_cli.stages.kernels import preload
 
 MOST_DOCUMENTS = 2**32 - 2
 KEY_COST = 24  # Bytes of memory that a key needs while it is matched: itself, its link, and the piece being read.
@@ -42,7 +43,7 @@ class Buckets:
         table, index = np.zeros((len(run), self.lanes), np.uint32), run.start >> self.shift
         for partition in range(self.partitions):
             links, _ = _read_groups(self.folder / f"links-{partition}", index, index + 1)
-            lsh_kernels.spread_links(links, len(links), table)
+            lsh_kernels.spread_links(links, len(links), table.ravel())
         return table
 
 
@@ -60,8 +61,10 @@ def _spill(buckets: Buckets, task: tuple[range, Corpus]) -> None:
     run, corpus = task
     keys = np.empty((buckets.lanes, len(run)), np.uint64)
     for index, start, count in corpus.pieces(run.start, run.stop):
-        signatures = corpus.signatures(index, start, count)
-        lsh_kernels.band_keys(signatures, count, corpus.num_perm, buckets.lanes - 1, keys, len(run), start - run.start)
+        signatures = corpus.signatures(index, start, count).ravel()
+        lsh_kernels.band_keys(
+            signatures, count, corpus.num_perm, buckets.lanes - 1, keys.ravel(), len(run), start - run.start
+        )
     counts, entries = np.zeros((buckets.lanes, CELLS), np.int64), np.empty(len(run), np.uint64)
     with (buckets.folder / f"keys-{run.start}").open("wb") as file:
         file.seek(8 * (counts.size + 1))
@@ -84,9 +87,9 @@ def _match(buckets: Buckets, task: tuple[int, int, np.ndarray]) -> None:
         entries[start:stop].sort()
     link = partial(lsh_kernels.link_buckets, entries, ends, len(sizes), first, buckets.lanes, buckets.shift)
     counts = np.zeros(len(runs), np.int64)
-    link(counts, entries, False)
+    link(counts, entries, 0)
     links = np.empty(counts.sum(), np.uint64)
-    link(counts.cumsum() - counts, links, True)
+    link(counts.cumsum() - counts, links, 1)
     with (buckets.folder / f"links-{partition}").open("wb") as file:
         file.write(_table(counts))
         file.write(links.data)
@@ -101,6 +104,7 @@ def find_buckets(corpus: Corpus, settings: DedupSettings, executor: Executor, pr
     largest = min(budget // (KEY_COST * lanes), max(1 << 16, documents >> 10), 1 << 22)
     buckets = Buckets(corpus.workspace.scratch, documents, lanes, max(largest, 256).bit_length() - 1)
     buckets.folder.mkdir(parents=True, exist_ok=True)
+    preload(lsh_kernels.band_keys, lsh_kernels.fill_cells, lsh_kernels.append_cells, lsh_kernels.link_buckets)
     tick = ticker(progress, "match", 2 * documents * lanes, "keys")
     executor.map(partial(_spill, buckets), [(run, corpus.part(run.start, run.stop)) for run in buckets.runs], tick)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from corpus_cli.stages.dedup.native import I64, U8, U64, helper, kernel, load8, store8, trailing_zeros
 from corpus_cli.stages.dedup.text_kernels import HIGH_BITS
+from corpus_cli.stages.kernels import I64, U8, U64, helper, kernel, load8, store8
 
 SLACK = 16  # Bytes past the end of each buffer that the kernel may touch.
 ONES = np.uint64(0x0101010101010101)
@@ -14,6 +14,13 @@ def _equal(eight: U64, byte: int) -> U64:
     """High bits that are set from the first of the eight bytes that is `byte`."""
     difference = eight ^ (ONES * np.uint64(byte))
     return (difference - ONES) & ~difference
+
+
+@helper
+def _first_marked(marks: U64) -> int:
+    """Which of eight bytes is the first whose high bit is set. That bit alone shifts 0, 1, ... 7 into the top byte."""
+    lowest = marks & (~marks + np.uint64(1))
+    return np.int64((lowest >> np.uint64(7)) * np.uint64(0x0001020304050607) >> np.uint64(56))
 
 
 @helper
@@ -57,7 +64,7 @@ def unquote(source: U8, strings: int, escapes: U8, text: U8, ends: I64) -> int:
             if not marks:
                 i, size = i + 8, size + 8
                 continue
-            plain = trailing_zeros(marks) >> 3
+            plain = _first_marked(marks)
             i, size = i + plain, size + plain
             if source[i] == 0x22:
                 break

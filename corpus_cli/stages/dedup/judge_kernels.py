@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from corpus_cli.stages.dedup.native import I64, U8, U32, U64, helper, kernel, pread, pwrite
+from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, read_at, unsigned, write_at
 
 LONGEST_CHAIN = 16  # It keeps a huge bucket's cost linear.
 SEEN = 1024  # Pairs that are remembered, so that one is not compared again in each band that it shares.
@@ -26,9 +26,10 @@ def _row(rows: Any, number: int, read: bool, write: bool) -> int:
     cache, tags, dirty, slots, width, store = rows
     slot, size = number & (slots - 1), 4 * width
     if tags[slot] != number + 1:
-        if dirty[slot] and pwrite(store, cache, slot * width, size, (np.int64(tags[slot]) - 1) * size) != size:
+        row = cache[slot * width : (slot + 1) * width]
+        if dirty[slot] and not write_at(store, row, (np.int64(tags[slot]) - 1) * size):
             return -1
-        if read and pread(store, cache, slot * width, size, number * size) != size:
+        if read and not read_at(store, row, number * size):
             return -1
         tags[slot], dirty[slot] = number + 1, 0
     if write:
@@ -39,7 +40,7 @@ def _row(rows: Any, number: int, read: bool, write: bool) -> int:
 @helper
 def _copy(source: U32, start: int, target: U32, at: int, count: int) -> None:
     for i in range(count):
-        target[at + i] = source[start + i]
+        target[unsigned(at + i)] = source[unsigned(start + i)]
 
 
 @helper
@@ -47,7 +48,7 @@ def _estimate(left: U32, left_start: int, right: U32, right_start: int, size: in
     """The share of two signatures that agrees, in millionths, times `size`. Dividing would double its cost."""
     matches = np.int32(0)  # Narrow, so that the loop vectorises.
     for p in range(size):
-        matches = np.int32(matches + np.int32(left[left_start + p] == right[right_start + p]))
+        matches = np.int32(matches + np.int32(left[unsigned(left_start + p)] == right[unsigned(right_start + p)]))
     return MILLION * matches
 
 
@@ -56,9 +57,9 @@ def _jaccard(sets: int, buffer: U64, start: int, size: int, cache: U32, row: int
     """The true similarity of a sorted set of shingles and a row's, in millionths."""
     other_start = np.int64(cache[row + SET_HIGH]) << 32 | np.int64(cache[row + SET_LOW])
     other_size = np.int64(cache[row + SET_SIZE])
-    if pread(sets, buffer, 0, 8 * size, 8 * start) != 8 * size:
+    if not read_at(sets, buffer[:size], 8 * start):
         return -1
-    if pread(sets, buffer, size, 8 * other_size, 8 * other_start) != 8 * other_size:
+    if not read_at(sets, buffer[size : size + other_size], 8 * other_start):
         return -1
     i, j, shared = 0, size, 0
     while i < size and j < size + other_size:

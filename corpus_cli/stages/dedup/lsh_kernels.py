@@ -6,8 +6,8 @@ one uint64, so that a plain sort of a cell brings each bucket together in source
 
 import numpy as np
 
-from corpus_cli.stages.dedup.native import I64, U32, U64, kernel
 from corpus_cli.stages.dedup.text_kernels import MULTIPLIER, mix
+from corpus_cli.stages.kernels import I64, U32, U64, kernel
 
 CELLS = 256  # In each band.
 HALF, LOW = np.uint64(32), np.uint64(0xFFFFFFFF)

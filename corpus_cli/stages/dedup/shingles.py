@@ -10,8 +10,9 @@ import numpy as np
 
 from corpus_cli.core.text.records import Utf8
 from corpus_cli.stages.dedup import json_kernels, text_kernels
+from corpus_cli.stages.kernels import preload
 
-_ESCAPES = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
+_ESCAPES = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8).copy()
 
 
 class Hashes(NamedTuple):
@@ -51,8 +52,14 @@ def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:
     return multipliers, random.randint(0, 1 << 32, size, dtype=np.uint32)
 
 
+def preload_signing() -> None:
+    """Do once, before workers are forked, what each would do before its first batch."""
+    preload(json_kernels.unquote, text_kernels.hash_words, text_kernels.hash_shingles, text_kernels.min_hash)
+    word_table()
+
+
 def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
-    source = np.frombuffer(b"".join([*values, bytes(json_kernels.SLACK)]), np.uint8)
+    source = np.frombuffer(bytearray().join([*values, bytes(json_kernels.SLACK)]), np.uint8)
     text, ends = np.empty_like(source), np.empty(len(values), np.int64)
     size = json_kernels.unquote(source, len(values), _ESCAPES, text, ends)
     return Utf8(text[:size], ends) if size >= 0 else None
@@ -60,7 +67,9 @@ def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
 
 def joined(texts: list[bytes]) -> Utf8:
     """`texts` must be valid UTF-8."""
-    return Utf8(np.frombuffer(b"".join(texts), np.uint8), np.fromiter(map(len, texts), np.int64, len(texts)).cumsum())
+    return Utf8(
+        np.frombuffer(bytearray().join(texts), np.uint8), np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
+    )
 
 
 def words_of(texts: list[bytes] | Utf8) -> Hashes:
@@ -78,7 +87,7 @@ def shingles_of(words: Hashes, width: int) -> Hashes:
 
 def signatures_of(shingles: Hashes, size: int) -> np.ndarray:
     signatures, block = np.empty((len(shingles.ends), size), np.uint32), np.empty(text_kernels.BLOCK + 8, np.uint32)
-    text_kernels.min_hash(*shingles, len(signatures), *_permutations(size), size, block, signatures)
+    text_kernels.min_hash(*shingles, len(signatures), *_permutations(size), size, block, signatures.ravel())
     return signatures
 
 

@@ -5,7 +5,7 @@ Documents lie end to end in one array, and `ends[d]` is where document d stops.
 
 import numpy as np
 
-from corpus_cli.stages.dedup.native import I64, U8, U32, U64, helper, kernel, load8
+from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, load8, unsigned
 
 UNSPACED = 1 << 31  # Set in the table of word characters for one that is a word by itself.
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -32,7 +32,7 @@ def _mix32(value: U32) -> U32:
 def _ascii(byte: int, word: U64, inside: U64, count: int, scratch: U64, words: U64) -> tuple[U64, U64, I64]:
     """One more character, with no branch on the end of a word: the processor could not predict it."""
     letter = scratch[128 + byte]
-    words[count] = word
+    words[unsigned(count)] = word
     return (word * np.uint64(5) + scratch[byte]) & letter, letter, count - np.int64(inside & ~letter)
 
 
@@ -50,7 +50,7 @@ def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, wo
             byte = np.int64(text[i])
             if i + 8 <= end and not load8(text, i) & HIGH_BITS:
                 for j in range(8):
-                    word, inside, count = _ascii(text[i + j], word, inside, count, scratch, words)
+                    word, inside, count = _ascii(text[unsigned(i + j)], word, inside, count, scratch, words)
                 i += 8
                 continue
             if byte < 0x80:
@@ -70,17 +70,17 @@ def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, wo
             if 0 < entry < UNSPACED:
                 word, inside = word * five + mix(np.uint64(entry)), ~zero
                 continue
-            words[count] = word
+            words[unsigned(count)] = word
             count += np.int64(inside & np.uint64(1))
             word = inside = zero
             if entry:
-                words[count] = mix(np.uint64(entry))
+                words[unsigned(count)] = mix(np.uint64(entry))
                 count += 1
         if not inside and count == first:
             for j in range(start, end):
                 word = mix(word + np.uint64(text[j]) + MULTIPLIER)
         if inside or count == first:
-            words[count] = word
+            words[unsigned(count)] = word
             count += 1
         word_ends[document] = count
     return count
@@ -97,11 +97,11 @@ def hash_shingles(words: U64, ends: I64, documents: int, width: int) -> int:
         end, rolling = ends[document], np.uint64(0)
         filled = min(start + width, end) - 1
         for i in range(start, filled):
-            rolling = (rolling + words[i]) * MULTIPLIER
+            rolling = (rolling + words[unsigned(i)]) * MULTIPLIER
         for i in range(filled, end):
-            rolling += words[i]
-            oldest = words[start + i - filled]
-            words[count] = mix(rolling)
+            rolling += words[unsigned(i)]
+            oldest = words[unsigned(start + i - filled)]
+            words[unsigned(count)] = mix(rolling)
             count += 1
             rolling = (rolling - oldest * power) * MULTIPLIER
         start, ends[document] = end, count
@@ -118,11 +118,11 @@ def min_hash(shingles: U64, ends: I64, documents: int, a: U32, b: U32, size: int
     for document in range(documents):
         end, row = ends[document], document * size
         for p in range(size):
-            signatures[row + p] = 0xFFFFFFFF
+            signatures[unsigned(row + p)] = 0xFFFFFFFF
         for first in range(start, end, BLOCK):
             count = min(BLOCK, end - first)
             for i in range(count):
-                block[i] = _mix32(np.uint32(shingles[first + i] >> np.uint64(32)))
+                block[i] = _mix32(np.uint32(shingles[unsigned(first + i)] >> np.uint64(32)))
             filler = _mix32(np.uint32(shingles[start])) if end - start == 1 else block[0]
             for i in range(count, count + 8):
                 block[i] = filler
@@ -134,7 +134,9 @@ def min_hash(shingles: U64, ends: I64, documents: int, a: U32, b: U32, size: int
                     m, c = a[p], b[p]
                     low = min(np.uint32(m * h0 + c), np.uint32(m * h1 + c), np.uint32(m * h2 + c))
                     low = min(low, np.uint32(m * h3 + c), np.uint32(m * h4 + c), np.uint32(m * h5 + c))
-                    signatures[row + p] = min(signatures[row + p], low, np.uint32(m * h6 + c), np.uint32(m * h7 + c))
+                    signatures[unsigned(row + p)] = min(
+                        signatures[unsigned(row + p)], low, np.uint32(m * h6 + c), np.uint32(m * h7 + c)
+                    )
         start = end
     return 0
 

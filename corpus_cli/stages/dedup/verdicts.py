@@ -1,6 +1,5 @@
 """The rule: in source order, a document goes only if an earlier kept one reaches the threshold."""
 
-import ctypes
 import errno
 import os
 import tempfile
@@ -55,14 +54,19 @@ def judge(evidence: Evidence, memory: int, threshold: float) -> Path:
                 if sets:
                     spans = np.fromfile(sets.spans, np.int64, 2 * count, offset=16 * start)
                 records = np.ascontiguousarray(corpus.documents(index, start, count)["record"])
-                ctypes.set_errno(0)
                 arguments: tuple[Any, ...] = (
-                    *(start, count, corpus.signatures(index, start, count), corpus.num_perm),
-                    *(heads[start - run.start :], buckets.lanes, records, round(threshold * MILLION), verdicts),
+                    *(start, count, corpus.signatures(index, start, count).ravel(), corpus.num_perm),
+                    *(
+                        heads[start - run.start :].ravel(),
+                        buckets.lanes,
+                        records,
+                        round(threshold * MILLION),
+                        verdicts.ravel(),
+                    ),
                     *(*cache, store.fileno(), sets_file.fileno() if sets_file else -1, spans, buffer, seen, tails),
                 )
                 if judge_kernels.judge_documents(*arguments):
-                    number = ctypes.get_errno() or errno.ENOSPC  # A short write sets no errno.
+                    number = errno.ENOSPC
                     raise OSError(number, os.strerror(number), str(buckets.folder))
                 output.write(verdicts.data)
                 advance(count)
