@@ -1,11 +1,60 @@
-"""The errors that users see. Each message names the thing and the way out."""
+"""The errors that users see. Each names the file, the place in it, the problem and the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from copy import copy
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A setting that a message names. The command line and the loader spell it differently."""
+
+    name: str
+
+
+Words = str | Flag | tuple["Words", ...]
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def spelt(words: Words, spell: Callable[[str], str] = as_flag) -> str:
+    if isinstance(words, tuple):
+        return "".join(spelt(part, spell) for part in words)
+    return spell(words.name) if isinstance(words, Flag) else words
 
 
 class CorpusError(Exception):
-    """The work cannot go on. The command line prints the message alone and exits with 1."""
+    """The work cannot go on. The command line prints the message alone and exits with 1.
+
+    The message is "FILE, PLACE: PROBLEM; FIX", less the parts that are not given.
+    """
+
+    def __init__(self, problem: Words = "", fix: Words = "", *, file: object = "", place: str = "") -> None:
+        self.problem, self.fix, self.file, self.place = problem, fix, str(file), place
+        super().__init__(self._message())
+
+    def _message(self) -> str:
+        where = ", ".join(filter(None, (self.file, self.place)))
+        what = "; ".join(filter(None, (spelt(self.problem), spelt(self.fix))))
+        return f"{where}: {what}" if where else what
+
+    def _with(self, **parts: Words) -> Self:
+        error = copy(self)
+        vars(error).update(parts)
+        error.args = (error._message(),)
+        return error
+
+    def about(self, file: object) -> Self:
+        """The same error, naming this file unless it names one already."""
+        return self._with(file=self.file or str(file))
+
+    def worded(self, spell: Callable[[str], str]) -> Self:
+        """The same error, with each flag as `spell` writes its name."""
+        return self._with(problem=spelt(self.problem, spell), fix=spelt(self.fix, spell))
 
 
 class UsageError(CorpusError, ValueError):

@@ -1,11 +1,13 @@
 """The settings of each stage: frozen, checked once, and shared by flags, recipes and manifests."""
 
 import re
+from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from corpus_cli.core.errors import UsageError, suggestion
 
+T = TypeVar("T")
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ENGINES = ("tokenizers", "gigatoken")
 
@@ -37,16 +39,24 @@ def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise UsageError(f"{name} cannot be {value!r}; {suggestion(str(value), choices)}")
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+def always(default: T) -> T:
+    """The default of a field that is stored and hashed whatever its value, as all those of version 1 are."""
+    return field(default_factory=lambda: default)  # msgspec omits no value that a factory makes.
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A field that is added later must not change old hashes, so it is left out while it is at its default.
+
+    msgspec compares by identity for that: give such a field None, False, "" or () as its default.
+    """
 
 
 class ReadSettings(Settings, frozen=True):
     """How the bytes of a shard become documents."""
 
-    text_field: str = "text"
-    max_bad_fraction: float = 0.01
-    max_record_size: int = 256 * MIB
+    text_field: str = always("text")
+    max_bad_fraction: float = always(0.01)
+    max_record_size: int = always(256 * MIB)
 
     def __post_init__(self) -> None:
         require(all(self.text_field.split(".")), "--text-field must name a field, such as text or meta.body")
@@ -84,14 +94,14 @@ class DownloadSettings(Settings, frozen=True):
 
 
 class DedupSettings(Settings, frozen=True):
-    shingle_width: int = 5
-    threshold: float = 0.8
-    num_perm: int = 128
-    bands: int = 32
-    exact: bool = False
-    decontaminate: tuple[str, ...] = ()
-    decontaminate_width: int = 13
-    memory: int = 2 * GIB
+    shingle_width: int = always(5)
+    threshold: float = always(0.8)
+    num_perm: int = always(128)
+    bands: int = always(32)
+    exact: bool = always(False)
+    decontaminate: tuple[str, ...] = always(())
+    decontaminate_width: int = always(13)
+    memory: int = always(2 * GIB)
 
     def __post_init__(self) -> None:
         require(1 <= self.shingle_width <= 64, "--shingle-width must be from 1 to 64 words")
@@ -104,11 +114,11 @@ class DedupSettings(Settings, frozen=True):
 
 
 class TokenizeSettings(Settings, frozen=True):
-    tokenizer: str = "openai-community/gpt2"
-    eos_token: str | None = None
-    bos_token: str | None = None
-    validation_fraction: float = 0.0
-    engine: str = "tokenizers"
+    tokenizer: str = always("openai-community/gpt2")
+    eos_token: str | None = always(None)
+    bos_token: str | None = always(None)
+    validation_fraction: float = always(0.0)
+    engine: str = always("tokenizers")
 
     def __post_init__(self) -> None:
         require(self.tokenizer, "--tokenizer must be a Hub name, a tokenizer.json, a folder, or bytes")
