@@ -73,7 +73,7 @@ def _consume(source: str, tokenizer: str, cache: str, engine: str, pace: str) ->
     import huggingface_hub.utils  # noqa: F401
     import pyarrow.parquet  # noqa: F401
 
-    import loader.streaming  # noqa: F401
+    import loader.streamed.source  # noqa: F401
     from loader import Source, TokenLoader
 
     began, first, tokens, busy = time.perf_counter(), 0.0, 0, 0.0

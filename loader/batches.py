@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader.rows import Rows
-from loader.stream import Span, counting
+from loader.stored.rows import Rows
+from loader.stored.token_array import Span, counting
 
 IGNORE = -100
-Batch = dict[str, Any]
+MicroBatch = dict[str, Any]
 
 
 def widen(rows: Any, count: int, length: int, dtype: np.dtype, contiguous: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +44,7 @@ class BatchFormat:
     def needs_spans(self) -> bool:
         return self.position_ids or self.document_ids or self.cu_seqlens or self.mask_across_documents
 
-    def batches(self, rows: Rows) -> Iterator[Batch]:
+    def batches(self, rows: Rows) -> Iterator[MicroBatch]:
         size, length, shift = self.micro_batch_size, self.context_length, self.shift_labels
         # Where padding is to be predicted, as places among the labels of all these rows.
         padded = np.minimum(length + shift - rows.filled, length).clip(0)
@@ -62,7 +62,7 @@ class BatchFormat:
                 batch |= self._documents(rows.spans[index * size : (index + 1) * size], labels)
             yield batch
 
-    def _documents(self, spans: list[list[Span]], labels: np.ndarray) -> Batch:
+    def _documents(self, spans: list[list[Span]], labels: np.ndarray) -> MicroBatch:
         """What marks the documents in each row. Padding is one more sequence, whose document id is -1."""
         length, sequences, masked = self.context_length, [], []
         for row, documents in enumerate(spans):
@@ -79,7 +79,7 @@ class BatchFormat:
             if not self.shift_labels:
                 masked.append(row * length)
         numbers, lengths = np.array(sequences).T
-        extras: Batch = {}
+        extras: MicroBatch = {}
         if self.mask_across_documents:
             labels.reshape(-1)[masked] = IGNORE
         if self.position_ids:

@@ -1,47 +1,23 @@
 """Open a loader's sources, and hold them to one tokenizer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import fingerprint, locked, recall, write_bytes, write_json
 from corpus_cli.core.manifest import Vocabulary
-from corpus_cli.core.settings import Network, require
+from corpus_cli.core.settings import require
 from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy
-from loader.cache import Cache
-from loader.prepared import PreparedSource
+from loader.options import Options
 from loader.source import Source
-from loader.stream import Prepared, open_workspace
+from loader.stored.prepared import PreparedSource
+from loader.stored.token_array import Prepared, open_workspace
 
 if TYPE_CHECKING:
-    from loader.streaming import StreamedSource
+    from loader.streamed.source import StreamedSource
 
 Opened = dict[str, "PreparedSource | StreamedSource"]
-
-
-@dataclass(frozen=True)
-class Options:
-    """What all the sources of one loader share."""
-
-    context_length: int
-    packing: str
-    seed: int
-    split: str
-    cache: Cache
-    tokenizer: str | None
-    eos_token: str | None
-    bos_token: str | None
-    engine: str
-    block_size: int
-    shuffle_window: int
-    prefetch: int
-    network: Network
-
-    @property
-    def tokenizers(self) -> Path:
-        return self.cache.folder / "tokenizers"
 
 
 def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
@@ -64,10 +40,10 @@ def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
 
 
 def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Options) -> Vocabulary:
-    used = {f"source {name!r}": data.stream.vocabulary for name, data in prepared.items()}
+    used = {f"source {name!r}": data.array.vocabulary for name, data in prepared.items()}
     first = next(iter(prepared.values()), None)
     if options.tokenizer:
-        used["the tokenizer argument"] = _named_vocabulary(options, first.stream.vocabulary if first else None)
+        used["the tokenizer argument"] = _named_vocabulary(options, first.array.vocabulary if first else None)
     require(used, "a raw source needs a tokenizer, as in tokenizer='openai-community/gpt2'; is this a workspace?")
     names_tokens = options.eos_token or options.bos_token
     require(
@@ -101,18 +77,21 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
     vocabulary = _vocabulary(prepared, len(prepared) < len(sources), options)
 
     opened: Opened = {}
+    cache = None
     for name, source in sources.items():
         if name in prepared:
             seed = options.seed if options.split == "train" else None
             opened[name] = table = PreparedSource(
-                name, prepared[name], options.context_length, options.packing, seed, options.cache.folder
+                name, prepared[name], options.context_length, options.packing, seed, options.cache_folder
             )
-            tokens = prepared[name].stream.tokens
+            tokens = prepared[name].array.tokens
             require(
                 table.rows, f"{source.shown} is too short for one row: its {options.split} split has {tokens} tokens"
             )
         else:
-            from loader import streaming
+            from loader.streamed.cache import Cache
+            from loader.streamed.source import StreamedSource
 
-            opened[name] = streaming.StreamedSource(name, source, vocabulary, options)
+            cache = cache or Cache(options.cache_folder, options.cache_limit)
+            opened[name] = StreamedSource(name, source, vocabulary, options, cache)
     return opened, vocabulary

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 
 from corpus_cli.core.tasks import advance, stopping
-from loader.batches import Batch
-from loader.warming import PATIENCE
+from loader.batches import MicroBatch
 
+PATIENCE = 10.0
 T = TypeVar("T")
-Feed = Generator[tuple[Batch, T], None, None]
+Feed = Generator[tuple[MicroBatch, T], None, None]
 
 
-def _moved(batch: Batch, device: torch.device, pinned: bool) -> Batch:
+def _moved(batch: MicroBatch, device: torch.device, pinned: bool) -> MicroBatch:
     def move(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory().to(device, non_blocking=True) if pinned else tensor.to(device)
 

@@ -11,6 +11,8 @@ from typing import Any
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import MIB, ReadSettings, parse_size, require, require_choice
 
+StrPath = str | os.PathLike[str]
+
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())

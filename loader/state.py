@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.manifest import check_version
-from loader.mixture import Plan
 
 VERSION = 1
 
@@ -17,7 +16,16 @@ class EndSeen(Exception):
     """A streamed source has just learnt where its last pass ends, so the mixture must be dealt again."""
 
 
-class Window(Struct, frozen=True):
+class Plan(Struct, frozen=True):
+    """The mixture as a user asked for it, in force from `step` on."""
+
+    step: int
+    phases: list[tuple[int, dict[str, float]]]  # From each step on, the weights in rows.
+    epochs: dict[str, int]  # The sources that have a cap.
+    stops: list[str]  # Those of them that end the run.
+
+
+class ShuffleWindow(Struct, frozen=True):
     """A place in a streamed source: the `index`-th window of a group of files, and its rows among the source's."""
 
     epoch: int = 0
@@ -31,7 +39,7 @@ class SourceState(Struct, frozen=True, omit_defaults=True):
     identity: dict[str, str | int]  # All that the source's rows depend on, under names that an error can show.
     rows: int | None = None  # In one pass of a prepared source.
     pins: dict[str, str] | None = None
-    window: Window | None = None
+    window: ShuffleWindow | None = None
     ends: dict[int, int] | None = None  # Of a streamed source: the rows in that many passes, where a cap was met.
 
 

@@ -5,29 +5,28 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from corpus_cli.core.errors import UsageError
-from corpus_cli.core.files import user_cache
 from corpus_cli.core.settings import ENGINES, Network, parse_size, require, require_choice
-from loader import answers
 from loader import state as states
-from loader.batches import Batch, BatchFormat
-from loader.cache import Cache
-from loader.opening import Options, open_sources
-from loader.order import Order, Phases, ValidationOrder, make_plan
+from loader.batches import BatchFormat, MicroBatch
+from loader.opening import open_sources
+from loader.options import Options
+from loader.order import provenance
+from loader.order.sequence import Order, Phases, ValidationOrder, make_plan
+from loader.order.share import Share
 from loader.prefetch import Feed, ahead
-from loader.share import Share
-from loader.source import Source, whole_number
-from loader.stream import SPLITS, Place
+from loader.source import Source, StrPath, whole_number
+from loader.stored.token_array import SPLITS
 
-MOST_ROWS_AHEAD = 16_384  # That are located at a time.
-MOST_DEAR_ROWS_AHEAD = 512  # Where each is also copied, or has its documents looked up.
+MAX_LOOKAHEAD = 16_384  # That are located at a time.
+MAX_LOOKAHEAD_WITH_SPANS = 512  # Where each is also copied, or has its documents looked up.
 TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
+CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
 _Position = tuple[int, int, dict[str, states.SourceState]]
 
@@ -37,7 +36,7 @@ class TokenLoader:
 
     def __init__(
         self,
-        sources: Place | Source | Mapping[str, Place | Source],
+        sources: StrPath | Source | Mapping[str, StrPath | Source],
         context_length: int = 2048,
         global_batch_size: int = 512,
         seed: int = 0,
@@ -50,7 +49,7 @@ class TokenLoader:
         device: str | int | torch.device | None = None,
         split: str = "train",
         drop_last: bool = False,
-        lock: Place | None = None,
+        lock: StrPath | None = None,
         skip: Iterable[tuple[int, int] | range] = (),
         phases: Phases | None = None,
         weights_in: str = "tokens",
@@ -60,11 +59,11 @@ class TokenLoader:
         cu_seqlens: bool = False,
         mask_across_documents: bool = False,
         contiguous: bool = True,
-        tokenizer: Place | None = None,
+        tokenizer: StrPath | None = None,
         eos_token: str | None = None,
         bos_token: str | None = None,
         engine: str = "tokenizers",
-        cache_dir: Place | None = None,
+        cache_dir: StrPath | None = None,
         cache_limit: int | str | None = None,
         block_size: int | str = "32MiB",
         shuffle_window: int = 4,
@@ -85,12 +84,9 @@ class TokenLoader:
         if self._device and self._device.type == "cuda":
             require(torch.cuda.is_available(), f"device={device!r} needs CUDA, which this PyTorch cannot use")
         named = _named(sources, lock)
-        self._cache = Cache(
-            Path(cache_dir or user_cache()).expanduser().resolve(),
-            None if cache_limit is None else parse_size(cache_limit),
-        )
         options = Options(
-            *(self.context_length, packing, whole_number("seed", seed, 0), split, self._cache),
+            *(self.context_length, packing, whole_number("seed", seed, 0), split, cache_dir),
+            None if cache_limit is None else parse_size(cache_limit),
             *(os.fspath(tokenizer) if tokenizer else None, eos_token, bos_token, engine),
             whole_number("block_size", parse_size(block_size)),
             whole_number("shuffle_window", shuffle_window),
@@ -107,7 +103,9 @@ class TokenLoader:
         require(
             self._order.steps != 0, "the data is too short for one batch; lower global_batch_size or context_length"
         )
-        self._cache.check_room(sum(source.window_bytes for source in self._order.streamed.values()))
+        self._cache = next((source.cache for source in self._order.streamed.values()), None)
+        if self._cache:
+            self._cache.check_room(sum(source.window_bytes for source in self._order.streamed.values()))
         extras = shift_labels, position_ids, document_ids, cu_seqlens, mask_across_documents, contiguous
         self._format = BatchFormat(
             self.context_length, self.micro_batch_size, np.dtype(vocabulary.dtype), *map(bool, extras)
@@ -140,7 +138,7 @@ class TokenLoader:
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[MicroBatch]:
         """Goes on from where the loader stands. The validation split starts over each time."""
         require(
             not torch.utils.data.get_worker_info(), "each worker would repeat the data; use no DataLoader around it"
@@ -181,7 +179,7 @@ class TokenLoader:
         order, share, count = self._order, self._share, 1
         step, served, sources = position
         micro_batches = share.batches
-        most_rows = MOST_DEAR_ROWS_AHEAD if self._format.needs_spans or order.streamed else MOST_ROWS_AHEAD
+        most_rows = MAX_LOOKAHEAD_WITH_SPANS if self._format.needs_spans or order.streamed else MAX_LOOKAHEAD
         while steps := share.steps_from(step, count, order.steps):
             # A stream must not wait for a window that the trainer does not need yet.
             if len(steps) > 1 and not order.stays_in_windows(sources, steps.stop):
@@ -245,7 +243,7 @@ class TokenLoader:
         ]
         require(ends, "this TokenLoader has no end; call plan(steps)")
         require(not isinstance(self._order, ValidationOrder), "the validation split has no plan: it is read once")
-        return answers.plan(self._order, min(ends), self.context_length)
+        return provenance.plan(self._order, min(ends), self.context_length)
 
     def provenance(self, step: int) -> list[dict[str, Any]]:
         """Each stretch of a document in the step's global batch: row, start, tokens, source, url, record, document."""
@@ -254,7 +252,7 @@ class TokenLoader:
             self.close()
             self._order.source_states(step + 1)  # It refuses a step that is unseen.
         try:
-            return answers.provenance(self._order, step, self.context_length)
+            return provenance.provenance(self._order, step, self.context_length)
         finally:
             if self._order.streamed:
                 self.close()
@@ -262,10 +260,15 @@ class TokenLoader:
     def stats(self) -> dict[str, float]:
         """This process's waits and its use of the cache."""
         waits = {"first_batch_seconds": self._first_wait, "wait_seconds": self._waited}
-        return {"batches": self._batches, **waits, **self._cache.counts}
+        return {
+            "batches": self._batches,
+            **waits,
+            **dict.fromkeys(CACHE_STATS, 0),
+            **(self._cache.counts if self._cache else {}),
+        }
 
 
-def _named(sources: Any, lock: Place | None) -> dict[str, Source]:
+def _named(sources: Any, lock: StrPath | None) -> dict[str, Source]:
     require(not isinstance(sources, list | tuple), "name the sources, as in {'web': Source(...), 'code': Source(...)}")
     given = sources if isinstance(sources, Mapping) else {"data": sources}
     require(

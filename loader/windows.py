@@ -1,4 +1,4 @@
-"""The map-style loader: every window of one stream, and a torch DataLoader over them."""
+"""The map-style loader: every window of one array, and a torch DataLoader over them."""
 
 import operator
 import os
@@ -14,9 +14,9 @@ from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.settings import require
 from loader.batches import widen
 from loader.permutation import key_of, permute
-from loader.rows import Windows, count_windows
-from loader.source import whole_number
-from loader.stream import Place, open_workspace
+from loader.source import StrPath, whole_number
+from loader.stored.rows import ConcatRows, count_windows
+from loader.stored.token_array import open_workspace
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 CHUNK = 16_384  # Windows that are shuffled and located at a time.
@@ -44,25 +44,25 @@ class SlidingWindowDataset(Dataset[Pair]):
 
     def __init__(
         self,
-        data: Place | Any,
+        data: StrPath | Any,
         context_length: int = 2048,
         stride: int | None = None,
         *,
         split: str = "train",
-        lock: Place | None = None,
+        lock: StrPath | None = None,
         contiguous: bool = True,
     ) -> None:
         self.context_length = whole_number("context_length", context_length)
         self.stride = self.context_length if stride is None else whole_number("stride", stride)
         self.split, self.contiguous = split, contiguous
         self._ids: np.ndarray | None = None
-        self._windows: Windows | None = None
+        self._windows: ConcatRows | None = None
         if isinstance(data, str | os.PathLike):
             prepared = open_workspace(data, split, lock)
             self.name, self.manifest_sha256 = str(prepared.workspace.root), prepared.manifest_sha256
-            self.vocab_size, self.eos_id = prepared.stream.vocabulary.size, prepared.stream.vocabulary.eos_id
-            self.token_count, self._dtype = prepared.stream.tokens, prepared.stream.dtype
-            self._windows = Windows(prepared.stream, self.context_length, self.stride)
+            self.vocab_size, self.eos_id = prepared.array.vocabulary.size, prepared.array.vocabulary.eos_id
+            self.token_count, self._dtype = prepared.array.tokens, prepared.array.dtype
+            self._windows = ConcatRows(prepared.array, self.context_length, self.stride)
         else:
             ids = data if isinstance(data, np.memmap) else np.asarray(data)
             require(ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "data must be a 1-D array of integers")
@@ -98,11 +98,11 @@ class SlidingWindowDataset(Dataset[Pair]):
             inputs, targets = widen(rows, count, self.context_length, self._dtype, self.contiguous)
             yield torch.from_numpy(inputs), torch.from_numpy(targets)
 
-    def _reopen(self) -> Windows:
+    def _reopen(self) -> ConcatRows:
         prepared = open_workspace(self.name, self.split)
         if prepared.manifest_sha256 != self.manifest_sha256:
             raise CorpusError(f"{self.name} was tokenized anew since this dataset was made; make the dataset again")
-        self._windows = Windows(prepared.stream, self.context_length, self.stride)
+        self._windows = ConcatRows(prepared.array, self.context_length, self.stride)
         return self._windows
 
     def __getstate__(self) -> dict[str, Any]:

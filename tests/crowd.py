@@ -61,7 +61,7 @@ def _run(hub, folder, ranks, options):
 
 def crowd(processes, files=8, delay=0.0, **options):
     """Each process is one rank of a pass over JSONL and Parquet files. `delay` is added to each request."""
-    for module in ("loader.streaming", "corpus_cli.core.text.parquet", "h5py", "huggingface_hub.utils"):
+    for module in ("loader.streamed.source", "corpus_cli.core.text.parquet", "h5py", "huggingface_hub.utils"):
         import_module(module)  # Once, rather than in every child.
     options = {"global_batch_size": processes, "block_size": 20_000, "shuffle_window": 4} | options
     forms = [("jsonl", jsonl), ("parquet", lambda texts: parquet(texts, 20))]

@@ -11,8 +11,9 @@ import pytest
 import zstandard
 
 from corpus_cli.core.files import locked
-from loader import CorpusError, Source, cache, warming
-from loader.cache import Cache, Entry
+from loader import CorpusError, Source
+from loader.streamed import cache, warming
+from loader.streamed.cache import Cache, CacheEntry
 from tests.crowd import crowd
 from tests.streams import FORK, SHARDS, SPLIT, publish, row_ids, stream, take, wait_for
 from tests.support import prose, write_shards
@@ -43,7 +44,7 @@ def entry(digit):
         claim(1000)
         (folder / "data").write_bytes(bytes(1000))
 
-    return Entry(str(digit) * 32, lambda folder: (folder / "data").exists() or None, build)
+    return CacheEntry(str(digit) * 32, lambda folder: (folder / "data").exists() or None, build)
 
 
 def use(store, *digits):
@@ -58,7 +59,7 @@ def test_the_least_recently_used_entry_goes_first(tmp_path):
 
 
 def test_an_entry_in_use_is_never_evicted(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "LONGEST_WAIT_FOR_ROOM", 0.1)
+    monkeypatch.setattr(cache, "MAX_WAIT_FOR_ROOM", 0.1)
     with ExitStack() as stack:
         Cache(tmp_path, 2500).hold([entry(1)], stack)
         assert use(Cache(tmp_path, 2500), 2, 3, 4) == [1, 4]
@@ -93,7 +94,7 @@ def test_a_window_far_larger_than_its_files_suggest_is_refused_when_it_is_met(tm
 @pytest.mark.parametrize(("form", "limit"), [("jsonl", ONE_WINDOW), ("parquet", 56_000), ("jsonl", 150_000)])
 def test_ranks_in_lockstep_stay_within_a_tight_limit_and_never_deadlock(hub, tmp_path, monkeypatch, form, limit):
     """The first rank has read ahead into another window, and rests there, before the others begin."""
-    monkeypatch.setattr(cache, "LONGEST_WAIT_FOR_ROOM", 60)
+    monkeypatch.setattr(cache, "MAX_WAIT_FOR_ROOM", 60)
     publish(hub, form=form)
     folder, steps, options = tmp_path / "cache", 140, {"block_size": 4000}
     expected, barrier = take(stream(SPLIT, tmp_path / "roomy", **options), steps), threading.Barrier(4)

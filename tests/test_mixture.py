@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from loader import Source, TokenLoader
-from loader.mixture import BLOCK, Mixture, Plan
+from loader.order.mixture import BLOCK, Mixture
+from loader.state import Plan
 from tests.support import prepare, prose, stored_documents
 from tests.test_token_loader import T, rows_of, stored_rows, three_workspaces
 

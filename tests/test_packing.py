@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from loader import Source, TokenLoader, packing
+from loader import Source, TokenLoader
+from loader.stored import packing
 from tests.support import prepare, stored_documents
 from tests.test_token_loader import rows_of
 

@@ -11,7 +11,8 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from loader import CorpusError, Source, streaming
+from loader import CorpusError, Source
+from loader.streamed import source as streaming
 from tests.streams import EOS, FORK, LENGTH, SHARDS, SPLIT, publish, row_ids, stream, take
 from tests.support import prepare, prose, write_shards
 

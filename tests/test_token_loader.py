@@ -282,5 +282,5 @@ def test_rows_too_long_for_one_numpy_gather_are_the_same(tmp_path):
 
 def test_batches_outlive_the_maps_that_a_stream_lets_go(web, monkeypatch):
     expected = rows_of(TokenLoader(web, T, 4, steps=200))
-    monkeypatch.setattr("loader.stream.MOST_MAPS", 1)
+    monkeypatch.setattr("loader.stored.token_array.MOST_MAPS", 1)
     assert rows_of(TokenLoader(web, T, 4, steps=200, device="cpu")) == expected

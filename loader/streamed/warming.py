@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from corpus_cli.core.tasks import Stopped, advance, stopping
-from loader.cache import Cache, Entry
+from loader.streamed.cache import Cache, CacheEntry
 
 THREADS = 2  # One can fetch while the other tokenizes.
 PATIENCE = 10.0  # Seconds to wait for a thread, which only a stalled read can use up.
@@ -21,9 +21,9 @@ class Warmer:
         self._guard, self._stop = threading.Lock(), threading.Event()
         self._threads: list[threading.Thread] = []
         self._working, self._watching = 0, False
-        self._wanted: tuple[Callable[[], Iterator[Entry]], int, float] | None = None
+        self._wanted: tuple[Callable[[], Iterator[CacheEntry]], int, float] | None = None
 
-    def want(self, entries: Callable[[], Iterator[Entry]], threads: int = THREADS) -> None:
+    def want(self, entries: Callable[[], Iterator[CacheEntry]], threads: int = THREADS) -> None:
         """Build these next. Threads end when they run out of work."""
         with self._guard:
             self._wanted = entries, threads, time.time()

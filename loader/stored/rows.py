@@ -1,4 +1,4 @@
-"""Rows of T + 1 ids: windows of the stream, or documents packed whole."""
+"""Rows of T + 1 ids: windows of the array, or documents packed whole."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from loader.mapped import MEMORY, place_of
-from loader.stream import Span, Stream, counting
+from loader.stored.maps import MEMORY, place_of
+from loader.stored.token_array import Span, TokenArray, counting
 
 
 def count_windows(tokens: int, context_length: int, stride: int) -> int:
@@ -69,59 +69,59 @@ class Rows:
 
 
 class RowTable(Protocol):
-    """The rows of one stream, in their unshuffled order."""
+    """The rows of one array, in their unshuffled order."""
 
     count: int
 
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows: ...
 
 
-def _rows(stream: Stream, owners: np.ndarray, starts: np.ndarray, lengths: np.ndarray, with_spans: bool) -> Rows:
-    """Rows from ranges of the stream, given the row that each range belongs to."""
-    pieces = stream.cut(starts, starts + lengths)
+def _rows(array: TokenArray, owners: np.ndarray, starts: np.ndarray, lengths: np.ndarray, with_spans: bool) -> Rows:
+    """Rows from ranges of the array, given the row that each range belongs to."""
+    pieces = array.cut(starts, starts + lengths)
     owners, lengths = owners[pieces.owners], pieces.stops - pieces.starts
-    places, maps = stream.locate(pieces)
+    places, maps = array.locate(pieces)
     counts = np.bincount(owners)
-    parts = np.column_stack([places, places + stream.dtype.itemsize * lengths])
+    parts = np.column_stack([places, places + array.dtype.itemsize * lengths])
     rows = Rows(parts, counts, np.add.reduceat(lengths, counts.cumsum() - counts), [maps])
     if with_spans:
         rows.spans = [[] for _ in counts]
         for row, *piece in zip(owners.tolist(), *(column.tolist() for column in pieces[1:])):
-            rows.spans[row] += stream.spans(maps, *piece)
+            rows.spans[row] += array.spans(maps, *piece)
     return rows
 
 
-class Windows:
-    """`concat`: the stream cut every `stride` ids."""
+class ConcatRows:
+    """`concat`: the array cut every `stride` ids."""
 
-    def __init__(self, stream: Stream, context_length: int, stride: int) -> None:
-        self._stream, self._width, self._stride = stream, context_length + 1, stride
-        self.count = count_windows(stream.tokens, context_length, stride)
+    def __init__(self, array: TokenArray, context_length: int, stride: int) -> None:
+        self._array, self._width, self._stride = array, context_length + 1, stride
+        self.count = count_windows(array.tokens, context_length, stride)
 
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
         owners = np.arange(len(indices))
-        return _rows(self._stream, owners, indices * self._stride, np.full_like(owners, self._width), with_spans)
+        return _rows(self._array, owners, indices * self._stride, np.full_like(owners, self._width), with_spans)
 
 
-def padding(stream: Stream, width: int) -> bytes:
-    return np.full(width, stream.vocabulary.eos_id, stream.dtype).tobytes()
+def padding(array: TokenArray, width: int) -> bytes:
+    return np.full(width, array.vocabulary.eos_id, array.dtype).tobytes()
 
 
-class Packed:
-    """`best_fit`: row r holds `pieces[firsts[r]:firsts[r + 1]]`, each a start and a length in the stream."""
+class PackedRows:
+    """`best_fit`: row r holds `pieces[firsts[r]:firsts[r + 1]]`, each a start and a length in the array."""
 
-    def __init__(self, stream: Stream, context_length: int, firsts: np.ndarray, pieces: np.ndarray) -> None:
-        self._stream, self._width, self._firsts, self._pieces = stream, context_length + 1, firsts, pieces
-        self._padding = padding(stream, self._width)
+    def __init__(self, array: TokenArray, context_length: int, firsts: np.ndarray, pieces: np.ndarray) -> None:
+        self._array, self._width, self._firsts, self._pieces = array, context_length + 1, firsts, pieces
+        self._padding = padding(array, self._width)
         self.count = len(firsts) - 1
 
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
         firsts = self._firsts[indices]
         counts = self._firsts[indices + 1] - firsts
         starts, lengths = self._pieces.take(firsts.repeat(counts) + counting(counts), axis=0).T
-        rows = _rows(self._stream, np.arange(len(indices)).repeat(counts), starts, lengths, with_spans)
+        rows = _rows(self._array, np.arange(len(indices)).repeat(counts), starts, lengths, with_spans)
         short = rows.filled < self._width
-        pad_starts = place_of(self._padding) + self._stream.dtype.itemsize * rows.filled[short]
+        pad_starts = place_of(self._padding) + self._array.dtype.itemsize * rows.filled[short]
         pads = np.column_stack([pad_starts, np.full_like(pad_starts, place_of(self._padding) + len(self._padding))])
         parts = np.insert(rows.parts, rows.counts.cumsum()[short], pads, axis=0)
         return replace(rows, parts=parts, counts=rows.counts + short, held=[rows.held, self._padding])

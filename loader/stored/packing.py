@@ -10,9 +10,9 @@ import numpy as np
 
 from corpus_cli.core.files import SCRATCH_PATTERN, atomic_file, fingerprint, locked, recall, write_json
 from corpus_cli.core.token_files import INDEX
-from loader.mapped import map_file
-from loader.rows import Packed
-from loader.stream import Stream, counting
+from loader.stored.maps import map_file
+from loader.stored.rows import PackedRows
+from loader.stored.token_array import TokenArray, counting
 
 VERSION = 1
 GROUP = 1 << 17  # Documents that are packed together. It is part of the order.
@@ -57,10 +57,10 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return assigned
 
 
-def _groups(stream: Stream) -> Iterator[np.ndarray]:
+def _groups(array: TokenArray) -> Iterator[np.ndarray]:
     """The borders of GROUP documents at a time, across shards."""
     held, room = [np.zeros(1, np.int64)], GROUP
-    for start, shard in zip(stream.starts, stream.shards):
+    for start, shard in zip(array.starts, array.shards):
         done = 0
         while count := min(room, shard.file.document_count - done):
             place = shard.file.layout.offsets + INDEX.itemsize * (done + 1)
@@ -73,10 +73,10 @@ def _groups(stream: Stream) -> Iterator[np.ndarray]:
         yield np.concatenate(held)
 
 
-def _write_index(stream: Stream, capacity: int, firsts: BinaryIO, pieces: BinaryIO) -> None:
+def _write_index(array: TokenArray, capacity: int, firsts: BinaryIO, pieces: BinaryIO) -> None:
     total = 0
     firsts.write(bytes(INDEX.itemsize))
-    for borders in _groups(stream):
+    for borders in _groups(array):
         # A document gives whole rows, each with the next id as its last label, and then a rest that is packed.
         whole = (np.diff(borders) - 1) // capacity
         rest_starts = borders[:-1] + whole * capacity
@@ -91,21 +91,21 @@ def _write_index(stream: Stream, capacity: int, firsts: BinaryIO, pieces: Binary
         total += len(starts)
 
 
-def _table(stream: Stream, capacity: int, firsts: memoryview, pieces: memoryview) -> Packed:
-    return Packed(stream, capacity, np.frombuffer(firsts, INDEX), np.frombuffer(pieces, INDEX).reshape(-1, 2))
+def _table(array: TokenArray, capacity: int, firsts: memoryview, pieces: memoryview) -> PackedRows:
+    return PackedRows(array, capacity, np.frombuffer(firsts, INDEX), np.frombuffer(pieces, INDEX).reshape(-1, 2))
 
 
-def pack(stream: Stream, capacity: int) -> Packed:
+def pack(array: TokenArray, capacity: int) -> PackedRows:
     firsts, pieces = io.BytesIO(), io.BytesIO()
-    _write_index(stream, capacity, firsts, pieces)
-    return _table(stream, capacity, firsts.getbuffer(), pieces.getbuffer())
+    _write_index(array, capacity, firsts, pieces)
+    return _table(array, capacity, firsts.getbuffer(), pieces.getbuffer())
 
 
-def pack_once(stream: Stream, capacity: int, cache_dir: Path) -> Packed:
+def pack_once(array: TokenArray, capacity: int, cache_dir: Path) -> PackedRows:
     """Packing reads every offset, so for more than one group a single process does it and keeps the index on disk."""
-    if stream.documents <= GROUP:
-        return pack(stream, capacity)
-    folder = cache_dir / "packing" / fingerprint(VERSION, stream.identity, capacity)[:32]
+    if array.documents <= GROUP:
+        return pack(array, capacity)
+    folder = cache_dir / "packing" / fingerprint(VERSION, array.identity, capacity)[:32]
     paths, receipt = (folder / "firsts", folder / "pieces"), folder / "receipt.json"
 
     def stamps() -> list[tuple[int, int] | None]:
@@ -116,6 +116,6 @@ def pack_once(stream: Stream, capacity: int, cache_dir: Path) -> Packed:
             for leftover in folder.glob(SCRATCH_PATTERN):
                 leftover.unlink()
             with atomic_file(paths[0]) as firsts, atomic_file(paths[1]) as pieces:
-                _write_index(stream, capacity, firsts, pieces)
+                _write_index(array, capacity, firsts, pieces)
             write_json(receipt, stamps())
-        return _table(stream, capacity, *map(map_file, paths))
+        return _table(array, capacity, *map(map_file, paths))

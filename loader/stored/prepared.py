@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from loader.packing import pack_once
 from loader.permutation import key_of, permute
-from loader.rows import Rows, RowTable, Windows
 from loader.state import SourceState
-from loader.stream import Prepared
+from loader.stored.packing import pack_once
+from loader.stored.rows import ConcatRows, Rows, RowTable
+from loader.stored.token_array import Prepared
 
 
 class PreparedSource:
@@ -20,12 +20,12 @@ class PreparedSource:
         self.name, self.data, self._seed = name, data, seed
         self._table: RowTable
         if packing == "best_fit":
-            self._table = pack_once(data.stream, context_length, cache_dir)
+            self._table = pack_once(data.array, context_length, cache_dir)
         else:
-            self._table = Windows(data.stream, context_length, context_length)
+            self._table = ConcatRows(data.array, context_length, context_length)
         self.rows = self._table.count
-        self.tokens = data.stream.tokens if packing == "best_fit" else self.rows * context_length  # In one pass.
-        self.state = SourceState({"data": data.stream.identity[:32]}, self.rows)
+        self.tokens = data.array.tokens if packing == "best_fit" else self.rows * context_length  # In one pass.
+        self.state = SourceState({"data": data.array.identity[:32]}, self.rows)
 
     def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
         """The rows with these ascending numbers, counted across passes."""

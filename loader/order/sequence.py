@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from corpus_cli.core.errors import UsageError, some, suggestion
 from corpus_cli.core.settings import require
 from loader import state as states
-from loader.mixture import Mixture, Plan
 from loader.opening import Opened
-from loader.prepared import PreparedSource
-from loader.rows import Rows, padding
+from loader.order.mixture import Mixture
 from loader.source import Source, weight_of, whole_number
-from loader.state import SourceState, State, Window
-from loader.stream import Span
+from loader.state import Plan, ShuffleWindow, SourceState, State
+from loader.stored.prepared import PreparedSource
+from loader.stored.rows import Rows, padding
+from loader.stored.token_array import Span
 
 Phases = Mapping[int, Mapping[str, float]]
 
@@ -24,7 +24,7 @@ def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, uni
     rows_per_unit = dict.fromkeys(sources, 1.0)
     for name, source in opened.items():
         if isinstance(source, PreparedSource):
-            units = source.tokens / context_length if unit == "tokens" else source.data.stream.documents
+            units = source.tokens / context_length if unit == "tokens" else source.data.array.documents
             rows_per_unit[name] = source.rows / units if len(sources) > 1 else 1.0
         else:
             require(unit == "tokens", f"{name!r} is streamed, so its documents are uncounted; weigh by tokens")
@@ -87,7 +87,7 @@ class Order:
     def stays_in_windows(self, states: Mapping[str, SourceState], step: int) -> bool:
         """Whether the streamed sources reach the start of a step inside the windows where these states have them."""
         taken = self.mixture.taken(step * self.batch_size) if self.streamed else {}
-        windows = {name: states[name].window or Window() for name in self.streamed}
+        windows = {name: states[name].window or ShuffleWindow() for name in self.streamed}
         return all(taken[name] <= window.first_row + (window.rows or 0) for name, window in windows.items())
 
     def source_states(self, step: int) -> dict[str, SourceState]:
@@ -142,7 +142,7 @@ class ValidationOrder(Order):
         prepared = {name: source for name, source in sources.items() if isinstance(source, PreparedSource)}
         self._names = sorted(prepared)
         self._starts = np.cumsum([0, *(prepared[name].rows for name in self._names)])
-        self._padding, self._drop_last = padding(prepared[self._names[0]].data.stream, width), drop_last
+        self._padding, self._drop_last = padding(prepared[self._names[0]].data.array, width), drop_last
 
     @property
     def steps(self) -> int:

@@ -20,45 +20,45 @@ from corpus_cli.core.engines import slow_engine_advice
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.settings import MIB, require
-from loader.blocks import Block, Blocks, Tokenized
-from loader.cache import Entry
-from loader.listing import Listing, list_source
-from loader.opening import Options
-from loader.packing import pack
+from loader.options import Options
 from loader.permutation import key_of, permute, shuffled
-from loader.rows import Rows, RowTable, Windows
 from loader.source import Source
-from loader.state import EndSeen, SourceState, Window
-from loader.stream import Shard, Stream
-from loader.warming import Warmer
+from loader.state import EndSeen, ShuffleWindow, SourceState
+from loader.stored.packing import pack
+from loader.stored.rows import ConcatRows, Rows, RowTable
+from loader.stored.token_array import ShardFile, TokenArray
+from loader.streamed.blocks import Block, Blocks, Tokenized
+from loader.streamed.cache import Cache, CacheEntry
+from loader.streamed.listing import PinnedFiles, list_source
+from loader.streamed.warming import Warmer
 
 SLOW_START = 16 * MIB  # A larger first window comes in parts of 1, 1, 2, 4... blocks, so that training starts sooner.
 
 
 class StreamedSource:
-    def __init__(self, name: str, source: Source, vocabulary: Vocabulary, options: Options) -> None:
+    def __init__(self, name: str, source: Source, vocabulary: Vocabulary, options: Options, cache: Cache) -> None:
         self.name, self._source, self._vocabulary, self._options = name, source, vocabulary, options
-        self._blocks = Blocks(source.read, vocabulary, options)
-        self._held, self._warmer = ExitStack(), Warmer(options.cache, self._give_way)
+        self.cache, self._blocks = cache, Blocks(source.read, vocabulary, options, cache)
+        self._held, self._warmer = ExitStack(), Warmer(cache, self._give_way)
         self._reading = threading.RLock()  # While it is free, the window may be let go.
-        self._open: tuple[Window, RowTable, np.ndarray] | None = None
+        self._open: tuple[ShuffleWindow, RowTable, np.ndarray] | None = None
         self._adopt(self._list({}))
         self.resume(None, None)
         if advice := slow_engine_advice(vocabulary, options.engine):
             warnings.warn(advice, stacklevel=1)
 
-    def _list(self, pins: dict[str, str]) -> Listing:
-        return list_source(self._source, self._options.cache.folder / "listings", self._options.network, pins)
+    def _list(self, pins: dict[str, str]) -> PinnedFiles:
+        return list_source(self._source, self.cache.folder / "listings", self._options.network, pins)
 
-    def _adopt(self, listing: Listing) -> None:
+    def _adopt(self, listing: PinnedFiles) -> None:
         self._listing, self._group = listing, lru_cache(maxsize=4)(self._deal)
         self.state = SourceState(self.identity_of(listing), pins=listing.pins, ends={})
 
-    def identity_of(self, listing: Listing) -> dict[str, str | int]:
+    def identity_of(self, listing: PinnedFiles) -> dict[str, str | int]:
         order = {"block_size": self._options.block_size, "shuffle_window": self._options.shuffle_window}
         return {"data": listing.identity, "text_field": self._source.text_field, **order}
 
-    def listing_for(self, saved: SourceState) -> Listing:
+    def listing_for(self, saved: SourceState) -> PinnedFiles:
         return self._listing if (saved.pins or {}) == self._listing.pins else self._list(saved.pins or {})
 
     def check_cap(self, saved: SourceState | None) -> None:
@@ -66,12 +66,12 @@ class StreamedSource:
         is_past = cap and saved and saved.window and saved.window.epoch >= cap
         require(not is_past, f"{self.name!r} is already past {cap} passes; to end it, give it weight=0")
 
-    def resume(self, saved: SourceState | None, listing: Listing | None) -> None:
+    def resume(self, saved: SourceState | None, listing: PinnedFiles | None) -> None:
         if listing:
             self._adopt(listing)
         self._counted = (-1, 0, 0)  # The last window that is in the statistics.
         self.state = replace(self.state, ends=(saved and saved.ends) or {})
-        self._seen = [(saved and saved.window) or Window()]  # Every window since the start or the resume.
+        self._seen = [(saved and saved.window) or ShuffleWindow()]  # Every window since the start or the resume.
 
     @property
     def window_bytes(self) -> int:
@@ -91,31 +91,31 @@ class StreamedSource:
             starts |= {2**power for power in range(size.bit_length()) if 2**power < min(size, len(dealt))}
         return [dealt[start:stop] for start, stop in pairwise(sorted(starts))] or [[]]
 
-    def _after(self, window: Window) -> Window:
+    def _after(self, window: ShuffleWindow) -> ShuffleWindow:
         first_row = window.first_row + (window.rows or 0)
         if window.index + 1 < len(self._group(window.epoch, window.group)):
-            return Window(window.epoch, window.group, window.index + 1, first_row)
+            return ShuffleWindow(window.epoch, window.group, window.index + 1, first_row)
         if (window.group + 1) * self._options.shuffle_window < len(self._listing.files):
-            return Window(window.epoch, window.group + 1, 0, first_row)
-        return Window(window.epoch + 1, 0, 0, first_row)
+            return ShuffleWindow(window.epoch, window.group + 1, 0, first_row)
+        return ShuffleWindow(window.epoch + 1, 0, 0, first_row)
 
-    def _enter(self, window: Window) -> tuple[Window, RowTable, np.ndarray]:
+    def _enter(self, window: ShuffleWindow) -> tuple[ShuffleWindow, RowTable, np.ndarray]:
         """Hold a window's blocks, and no others. It gives the window with its row count, its rows, and their order."""
         if self._open and self._open[0] == window:
             return self._open
-        options, cache = self._options, self._options.cache
+        options, cache = self._options, self.cache
         self._let_go()
         blocks = self._group(window.epoch, window.group)[window.index]
         entries = list(map(self._blocks.entry, blocks))
         self._warmer.want(lambda: reversed(entries[1:]), threads=1)  # It works towards this thread from the other end.
         held = cache.hold(entries, self._held)
         self._warmer.want(partial(self._upcoming, window))
-        shards = [Shard(folder, made.file, b.file.name, b.file.source) for b, (folder, made) in zip(blocks, held)]
-        stream, length = Stream(shards, self._vocabulary), options.context_length
-        table: RowTable = pack(stream, length) if options.packing == "best_fit" else Windows(stream, length, length)
+        shards = [ShardFile(folder, made.file, b.file.name, b.file.source) for b, (folder, made) in zip(blocks, held)]
+        array, length = TokenArray(shards, self._vocabulary), options.context_length
+        table: RowTable = pack(array, length) if options.packing == "best_fit" else ConcatRows(array, length, length)
         if (place := (window.epoch, window.group, window.index)) > self._counted:
             self._counted = place
-            self._account(held, stream.tokens, table.count)
+            self._account(held, array.tokens, table.count)
         if window.rows not in (None, table.count):
             raise CorpusError(f"{self._source.shown} has changed: a window has {table.count} rows, not {window.rows}")
         order = shuffled(table.count, options.seed, self.name, window.epoch, "rows", window.group, window.index)
@@ -127,7 +127,7 @@ class StreamedSource:
         self._held.close()
 
     def _account(self, held: list[tuple[Path, Tokenized]], tokens: int, rows: int) -> None:
-        cache, shown = self._options.cache, self._source.shown
+        cache, shown = self.cache, self._source.shown
         for folder, made in held:
             cache.count("cache_misses" if folder.name in self._blocks.built else "cache_hits")
             self._blocks.built.discard(folder.name)
@@ -157,7 +157,7 @@ class StreamedSource:
             with self._reading:
                 self._seen[len(self._seen) - (window is last) :] = [self._enter(window)[0]]
 
-    def _holding(self, number: int) -> Window:
+    def _holding(self, number: int) -> ShuffleWindow:
         window = self._seen[bisect_right(self._seen, number, key=lambda window: window.first_row) - 1]
         if not window.first_row <= number < window.first_row + (window.rows or 0):
             raise UsageError(f"{self.name!r} is streamed, and has not seen that step in this run; resume from a state")
@@ -185,7 +185,7 @@ class StreamedSource:
         rows = table.read(order[numbers[:stop] - window.first_row], with_spans)
         return rows.copied()  # The blocks may be let go before these rows are served.
 
-    def _upcoming(self, window: Window) -> Iterator[Entry]:
+    def _upcoming(self, window: ShuffleWindow) -> Iterator[CacheEntry]:
         """As many blocks after this window as `prefetch` whole windows have."""
         room, last_epoch = self._options.prefetch * self._options.shuffle_window, window.epoch + 1
         while room > 0 and (window := self._after(window)).epoch <= last_epoch and window.epoch != self._source.epochs:

@@ -1,4 +1,4 @@
-"""Token files as one stream of ids."""
+"""Token files as one array of ids."""
 
 import os
 import threading
@@ -16,14 +16,14 @@ from corpus_cli.core.manifest import TokenFile, TokenizeManifest, Vocabulary
 from corpus_cli.core.settings import require_choice
 from corpus_cli.core.token_files import INDEX
 from corpus_cli.core.workspace import Workspace
-from loader.mapped import map_file, place_of
+from loader.source import StrPath
+from loader.stored.maps import map_file, place_of
 
 SPLITS = ("train", "validation")
-MOST_MAPS = 16_384  # In one stream. Linux allows a process about 65,000.
-Place = str | os.PathLike[str]
+MOST_MAPS = 16_384  # In one array. Linux allows a process about 65,000.
 
 
-class Shard(NamedTuple):
+class ShardFile(NamedTuple):
     folder: Path
     file: TokenFile
     name: str
@@ -38,7 +38,7 @@ class Shard(NamedTuple):
 class Span(NamedTuple):
     """A stretch of ids from one document."""
 
-    shard: Shard
+    shard: ShardFile
     record: int
     length: int
 
@@ -57,8 +57,8 @@ def counting(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
-class Stream:
-    def __init__(self, shards: Sequence[Shard], vocabulary: Vocabulary) -> None:
+class TokenArray:
+    def __init__(self, shards: Sequence[ShardFile], vocabulary: Vocabulary) -> None:
         self.shards, self.vocabulary = [shard for shard in shards if shard.file.token_count], vocabulary
         self.dtype = np.dtype(vocabulary.dtype)
         self.starts = np.cumsum([0, *(shard.file.token_count for shard in self.shards)])
@@ -73,7 +73,7 @@ class Stream:
         return fingerprint([(shard.file.sha256, shard.file.index_sha256) for shard in self.shards])
 
     def cut(self, starts: np.ndarray, stops: np.ndarray) -> Pieces:
-        """Cut ranges of the stream at the shards' borders."""
+        """Cut ranges of the array at the shards' borders."""
         owners, shards = np.arange(len(starts)), np.searchsorted(self.starts, starts, "right") - 1
         if len(crossing := np.flatnonzero(stops > self.starts[shards + 1])):
             counts = np.ones_like(shards)
@@ -114,17 +114,17 @@ class Prepared:
 
     workspace: Workspace
     manifest_sha256: str
-    stream: Stream
+    array: TokenArray
 
 
-def open_workspace(root: Place, split: str = "train", lock: Place | None = None) -> Prepared:
+def open_workspace(root: StrPath, split: str = "train", lock: StrPath | None = None) -> Prepared:
     """It checks the manifest's hash and the files' sizes. `corpus verify` checks every byte."""
     require_choice("split", split, SPLITS)
     workspace = Workspace(root, lock)
     manifest = workspace.require(TokenizeManifest)
     if workspace.is_behind(manifest):
         warnings.warn(f"{workspace.root} has changed since it was tokenized; run `corpus tokenize`", stacklevel=3)
-    shards = [Shard(workspace.root, file, s.name, s.source) for s in manifest.shards if (file := getattr(s, split))]
+    shards = [ShardFile(workspace.root, file, s.name, s.source) for s in manifest.shards if (file := getattr(s, split))]
     if not shards:
         raise UsageError(f"{workspace.root} has no validation split; run `corpus tokenize --validation-fraction 0.01`")
     for shard in shards:
@@ -132,4 +132,4 @@ def open_workspace(root: Place, split: str = "train", lock: Place | None = None)
             shard.check(os.stat(f"{shard.folder}/{shard.file.path}").st_size)
         except FileNotFoundError:
             shard.check(None)
-    return Prepared(workspace, manifest.sha256, Stream(shards, manifest.vocabulary))
+    return Prepared(workspace, manifest.sha256, TokenArray(shards, manifest.vocabulary))

@@ -26,11 +26,11 @@ from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import documents
 from corpus_cli.core.text.detect import refuse_stand_in
 from corpus_cli.core.text.records import Request
-from loader.cache import Entry
-from loader.opening import Options
+from loader.options import Options
+from loader.streamed.cache import Cache, CacheEntry
 
 TAIL_BYTES = 64 * KIB  # Most Parquet footers fit, and so take one request.
-LARGEST_FOOTER = 256 * MIB
+MAX_FOOTER = 256 * MIB
 RECEIPTS = 4 * KIB  # Room for an entry's small files.
 COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".parquet")
 Claim = Callable[[int], None]
@@ -64,8 +64,8 @@ def _download(file: SourceFile) -> int:
 class Blocks:
     """Makes the cache's entries with the command line's own fetcher, reader, tokenizer and writer."""
 
-    def __init__(self, read: ReadSettings, vocabulary: Vocabulary, options: Options) -> None:
-        self._read, self._vocabulary, self._options, self._cache = read, vocabulary, options, options.cache
+    def __init__(self, read: ReadSettings, vocabulary: Vocabulary, options: Options, cache: Cache) -> None:
+        self._read, self._vocabulary, self._options, self._cache = read, vocabulary, options, cache
         self._verified: dict[Path, tuple[int, int, int]] = {}
         self.built: set[str] = set()
 
@@ -117,7 +117,7 @@ class Blocks:
             return [Block(file, size=file.size or 0)]
         from corpus_cli.core.text.parquet import Parquet
 
-        entry = Entry(self._key(file, "footer"), self._load_footer, partial(self._fetch_footer, file))
+        entry = CacheEntry(self._key(file, "footer"), self._load_footer, partial(self._fetch_footer, file))
         with self._explained(), ExitStack() as stack:
             [footer] = self._cache.hold([entry], stack)
             parquet, size = Parquet(io.BytesIO(footer), Request(file.source, self._read)), 0
@@ -138,7 +138,7 @@ class Blocks:
             stream.seek(max(0, size - TAIL_BYTES))
             tail = stream.read()
             length = int.from_bytes(tail[-8:-4], "little") + 8
-            if not tail.endswith(b"PAR1") or length > min(size, LARGEST_FOOTER):
+            if not tail.endswith(b"PAR1") or length > min(size, MAX_FOOTER):
                 refuse_stand_in(tail if size == len(tail) else b"", file.source)
                 raise CorpusError(f"{file.source} is truncated, or is not Parquet as its name says; get a sound copy")
             if length > len(tail):
@@ -153,9 +153,9 @@ class Blocks:
         data = (folder / "footer").read_bytes() if (folder / "footer").exists() else b""
         return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
-    def entry(self, block: Block) -> Entry[tuple[Path, Tokenized]]:
+    def entry(self, block: Block) -> CacheEntry[tuple[Path, Tokenized]]:
         choices = block.row_groups, self._read, self._vocabulary.identity, self._options.engine
-        return Entry(self._key(block.file, *choices), self._load, partial(self._tokenize, block))
+        return CacheEntry(self._key(block.file, *choices), self._load, partial(self._tokenize, block))
 
     def _load(self, folder: Path) -> tuple[Path, Tokenized] | None:
         receipt = recall(folder / "receipt.json", Tokenized)

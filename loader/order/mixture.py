@@ -12,20 +12,11 @@ from math import gcd, inf
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
 from corpus_cli.core.errors import UsageError
+from loader.state import Plan
 
 BLOCK = 60_000  # Rows. Weights with four decimals, and thirds, divide it exactly.
-
-
-class Plan(Struct, frozen=True):
-    """The mixture as a user asked for it, in force from `step` on."""
-
-    step: int
-    phases: list[tuple[int, dict[str, float]]]  # From each step on, the weights in rows.
-    epochs: dict[str, int]  # The sources that have a cap.
-    stops: list[str]  # Those of them that end the run.
 
 
 def apportion(weights: dict[str, float], names: list[str]) -> tuple[int, ...]:

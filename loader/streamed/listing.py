@@ -22,7 +22,7 @@ SAMPLE = 64 * KIB
 CACHE_FOLDERS = ("blocks", "locks", "listings", "tokenizers", "packing")
 
 
-class Listing(Struct, frozen=True):
+class PinnedFiles(Struct, frozen=True):
     files: list[SourceFile]
     pins: dict[str, str]  # For each Hub source as typed, its spelling with a commit.
     version: int = 1
@@ -41,18 +41,18 @@ def _identity(file: SourceFile) -> object:
     return file.sha256 or file.git_oid or (unsigned(file.url), file.size, file.validator)
 
 
-def list_source(source: Source, folder: Path, network: Network, pins: dict[str, str]) -> Listing:
+def list_source(source: Source, folder: Path, network: Network, pins: dict[str, str]) -> PinnedFiles:
     """`pins` holds Hub sources to the commits of an earlier run."""
     own = tuple(f"{folder.parent / name}/" for name in CACHE_FOLDERS)  # The cache may lie in a source's folder.
 
-    def ask(entries: list[Entry]) -> Listing:
+    def ask(entries: list[Entry]) -> PinnedFiles:
         spelt = [entry._replace(source=pins.get(entry.source, entry.source)) for entry in entries]
         files, pinned = resolve(spelt, folder, network, allow_partial=source.allow_partial)
         files = [file for file in files if not (file.is_local and os.path.realpath(file.url).startswith(own))]
         require(files, f"{source.shown} holds no data files; check the path")
         with ThreadPoolExecutor(8) as pool:
             files = list(pool.map(partial(describe, network=network), files))
-        return Listing(files, {a.source: pinned[b.source] for a, b in zip(entries, spelt) if b.source in pinned})
+        return PinnedFiles(files, {a.source: pinned[b.source] for a, b in zip(entries, spelt) if b.source in pinned})
 
     has_remote_list = any(scheme_of(place) and place.partition("?")[0].endswith(".txt") for place in source.places)
     entries = [] if has_remote_list else read_entries(source.places, network)
@@ -65,7 +65,7 @@ def list_source(source: Source, folder: Path, network: Network, pins: dict[str, 
     typed = [(unsigned(entry.source), entry.sha256) for entry in entries] or source.places
     path = folder / f"{fingerprint(hub_endpoint(), typed, pins, source.allow_partial)[:32]}.files.json"
     with locked(path.with_suffix(".lock")):
-        if stored := recall(path, Listing):
+        if stored := recall(path, PinnedFiles):
             return replace(stored, files=[replace(file, url=urls.get(file.url, file.url)) for file in stored.files])
         listing = ask(entries or read_entries(source.places, network))
         files = [replace(file, url=stand_ins.get(file.url, file.url)) for file in listing.files]

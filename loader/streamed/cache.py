@@ -13,6 +13,7 @@ import random
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -27,12 +28,12 @@ from corpus_cli.core.tasks import advance
 
 T = TypeVar("T")
 GRACE = 2.0  # Seconds for the other ranks to leave the last window by themselves.
-LONGEST_WAIT_FOR_ROOM = 600.0
+MAX_WAIT_FOR_ROOM = 600.0
 KEY_PATTERN = "[0-9a-f]" * 32  # Whatever else lies among the entries is the user's.
 _jitter = random.SystemRandom()
 
 
-class Entry(NamedTuple, Generic[T]):
+class CacheEntry(NamedTuple, Generic[T]):
     key: str
     load: Callable[[Path], T | None]  # What the folder holds, or None if it is absent, unfinished or corrupt.
     build: Callable[[Path, Callable[[int], None]], None]  # It calls its second argument with all the room it needs.
@@ -71,7 +72,7 @@ def _tries() -> Iterator[float]:
 class Cache:
     def __init__(self, folder: Path, limit: int | None) -> None:
         self.folder, self.limit = folder, limit
-        self.counts = {"cache_hits": 0, "cache_misses": 0, "bytes_fetched": 0, "bad_records": 0, "tail_tokens": 0}
+        self.counts: Counter[str] = Counter()
         self._entries, self._locks = folder / "blocks", folder / "locks"
         self._held: list[int] = []  # The sizes of the entries that this loader needs now.
         self._guard = threading.Lock()
@@ -96,7 +97,7 @@ class Cache:
         return True
 
     @contextmanager
-    def _use(self, entry: Entry[T], claim: Callable[[Path, int], int] | None) -> Iterator[tuple[T, Path]]:
+    def _use(self, entry: CacheEntry[T], claim: Callable[[Path, int], int] | None) -> Iterator[tuple[T, Path]]:
         """It raises BlockingIOError if the entry is not there, and another builds it or there is no `claim`."""
         folder = self._entries / entry.key
         with locked(self._locks / f"{entry.key}.use", shared=True):
@@ -110,7 +111,7 @@ class Cache:
                 os.utime(folder, (now := time.time(), now))
             yield value, folder
 
-    def _build(self, entry: Entry[T], folder: Path, claim: Callable[[Path, int], int]) -> T:
+    def _build(self, entry: CacheEntry[T], folder: Path, claim: Callable[[Path, int], int]) -> T:
         claimed = 0
 
         def need(size: int) -> None:
@@ -154,7 +155,7 @@ class Cache:
 
     def _await_room(self, starving: ExitStack, folder: Path, size: int) -> int:
         tries = _tries()
-        while (waited := next(tries)) < LONGEST_WAIT_FOR_ROOM:
+        while (waited := next(tries)) < MAX_WAIT_FOR_ROOM:
             with suppress(NoRoom):
                 return self._claim(folder, size)
             if waited > GRACE and not self.is_starved():
@@ -164,12 +165,12 @@ class Cache:
             "cache_dir"
         )
 
-    def warm(self, entry: Entry[T], spare_since: float) -> None:
+    def warm(self, entry: CacheEntry[T], spare_since: float) -> None:
         """Build an entry ahead of need, unless another is at it. NoRoom spares the entries used since that time."""
         with suppress(BlockingIOError), self._use(entry, partial(self._claim, spare_since=spare_since)):
             pass
 
-    def hold(self, entries: list[Entry[T]], stack: ExitStack) -> list[T]:
+    def hold(self, entries: list[CacheEntry[T]], stack: ExitStack) -> list[T]:
         """The entries' contents, safe from eviction until the stack closes. Processes share out the building."""
         with suppress(NoRoom):
             return self._gather(entries, stack, self._claim, gives_way=True)
@@ -181,7 +182,7 @@ class Cache:
             return self._gather(entries, stack, partial(self._await_room, turn), gives_way=False)
 
     def _gather(
-        self, entries: list[Entry[T]], stack: ExitStack, claim: Callable[[Path, int], int], gives_way: bool
+        self, entries: list[CacheEntry[T]], stack: ExitStack, claim: Callable[[Path, int], int], gives_way: bool
     ) -> list[T]:
         """Hold all of the entries, or none."""
         values: dict[int, T] = {}

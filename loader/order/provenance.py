@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from loader.order import Order
-from loader.prepared import PreparedSource
+from loader.order.sequence import Order
+from loader.stored.prepared import PreparedSource
 
 
 def plan(order: Order, steps: int, context_length: int) -> dict[str, dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Which rows make each step, and which of them are a rank's."""
