@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.vocabulary import BYTES, copy_path
 
 Encode = Callable[[list[str]], list[np.ndarray]]
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # From tokenizers 1.0 on.
+_USE_TOKENIZERS = ("use ", Flag("engine"), " tokenizers")
 SAMPLE_EVERY = 256  # gigatoken is checked on about one character in this many.
 SAMPLE_CHARACTERS = 8192
 PROBES = [
@@ -89,7 +90,7 @@ class _CheckedGigatoken:
         try:
             import gigatoken
         except ImportError:
-            raise CorpusError("--engine gigatoken needs the extra `gigatoken`; run `pip install gigatoken`") from None
+            raise CorpusError("the engine gigatoken is not installed", "run `pip install gigatoken`") from None
         spec = msgspec.json.decode(path.read_bytes())
         added = spec.get("added_tokens") or []
         spec["added_tokens"] = [token for token in added if not token.get("special")]  # So that they stay text.
@@ -97,14 +98,14 @@ class _CheckedGigatoken:
             self._tokenizer = gigatoken.Tokenizer.from_json(msgspec.json.encode(spec))
         except Exception as error:
             reason = str(error).partition("\n")[0]
-            raise CorpusError(f"gigatoken cannot run this tokenizer ({reason}); use --engine tokenizers") from None
+            raise CorpusError(f"gigatoken cannot run this tokenizer ({reason})", _USE_TOKENIZERS) from None
         self._reference, self._name, self._credit = reference, name, 0
         for probe in [*PROBES, "".join(f"a{token['content']} b {token['content']}" for token in added) or "a"]:
             self._compare(probe, self._tokenizer.encode(probe), f"the probe {probe[:40]!r}")
 
     def _compare(self, text: str, ids: np.ndarray, what: str) -> None:
         if not np.array_equal(ids, self._reference([text])[0]):
-            raise CorpusError(f"gigatoken and tokenizers give different ids for {what}; use --engine tokenizers")
+            raise CorpusError(f"gigatoken and tokenizers give different ids for {what}", _USE_TOKENIZERS)
 
     def __call__(self, texts: list[str]) -> list[np.ndarray]:
         documents = list(map(self._tokenizer.encode, texts))

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.files import sha256_of, write_bytes
 from corpus_cli.core.manifest import Vocabulary
 
@@ -101,8 +101,7 @@ def _configured_eos(name: str, folder: Path, ids: dict[str, int]) -> str:
         named = " and ".join(f"{token!r} in {config}" for token, config in found.items())
         trouble = f"disagree on the EOS token: {named}" if found else "name no EOS token"
         raise CorpusError(
-            f"the configs of {name} {trouble}. Give the token that ends a document with --eos-token"
-            " (in the loader, eos_token=)"
+            f"the configs of {name} {trouble}", ("give the token that ends a document with ", Flag("eos_token"))
         )
     return next(iter(found))
 
@@ -116,15 +115,15 @@ def find_vocabulary(name: str, eos_token: str | None, bos_token: str | None, fol
         if os.path.isabs(name) or name.endswith(".json") or name.startswith("."):
             path = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
             if not path.is_file():
-                raise CorpusError(f"there is no tokenizer at {path}; check --tokenizer")
+                raise CorpusError(f"there is no tokenizer at {path}", ("check ", Flag("tokenizer")))
         else:
             name, path = _from_hub(name)
         data = path.read_bytes()
         ids = _ids(path, data)
         eos_token = eos_token or _configured_eos(name, path.parent, ids)
-    for flag, token in (("--eos-token", eos_token), ("--bos-token", bos_token)):
+    for flag, token in ((Flag("eos_token"), eos_token), (Flag("bos_token"), bos_token)):
         if token and token not in ids:
-            raise CorpusError(f"{token!r} is not a token of {name}; give {flag} as its vocabulary spells it")
+            raise CorpusError(f"{token!r} is not a token of {name}", ("give ", flag, " as its vocabulary spells it"))
     sha256 = BYTES if data is None else hashlib.sha256(data).hexdigest()
     bos_id = ids[bos_token] if bos_token else None
     vocabulary = Vocabulary(name, sha256, max(ids.values()) + 1, eos_token, ids[eos_token], bos_token or None, bos_id)

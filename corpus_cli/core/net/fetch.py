@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.files import CHUNK, recall, sha256_of, write_json
 from corpus_cli.core.net.partial import Partial
 from corpus_cli.core.net.ranges import check_pin, open_range
@@ -82,7 +82,9 @@ class _Transfer:
     def attempt(self) -> None:
         partial = self.partial
         if self.resume_only and not partial.size:
-            raise CorpusError("there is no checkpoint to go on from, and --resume-only forbids starting from byte zero")
+            raise CorpusError(
+                ("there is no checkpoint to go on from, and ", Flag("resume_only"), " forbids starting from byte zero")
+            )
         try:
             if partial.size != partial.expected_size:
                 self._receive()
@@ -93,7 +95,9 @@ class _Transfer:
 
     def _restart(self) -> None:
         if self.resume_only:
-            raise CorpusError("the server cannot go on from the checkpoint, and --resume-only forbids starting over")
+            raise CorpusError(
+                ("the server cannot go on from the checkpoint, and ", Flag("resume_only"), " forbids starting over")
+            )
         self.discarded = self.discarded or self.partial.size
         self.partial.restart()
 

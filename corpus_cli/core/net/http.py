@@ -30,11 +30,11 @@ _HUB_REFUSALS = {
 
 
 class Refused(CorpusError):
-    """The server said no, and would again. `code` is the Hub's reason, if it gave one."""
+    """The server said no, and would again."""
 
-    def __init__(self, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.code = code
+
+class NoSuchEntry(Refused):
+    """The repository on the Hub has no such file or folder."""
 
 
 def hub_endpoint() -> str:
@@ -101,7 +101,7 @@ def _check(response: requests.Response, redirected: bool) -> None:
             raise Refused("the Hub does not accept your token; set HF_TOKEN anew, or run `hf auth login`")
         raise Refused("the data set was not found, or your token may not see it; check its name")
     if code in _HUB_REFUSALS:
-        raise Refused(_HUB_REFUSALS[code], code)
+        raise (NoSuchEntry if code == "EntryNotFound" else Refused)(_HUB_REFUSALS[code])
     if redirected and status in (400, 401, 403, 410):
         raise Transient(f"HTTP {status} after a redirect, as from an expired signature")
     fix = "check your credentials, or sign the URL again" if status in (401, 403) else "check the URL"

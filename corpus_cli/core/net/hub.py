@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
-from corpus_cli.core.errors import CorpusError, UsageError, suggestion
+from corpus_cli.core.errors import CorpusError, Flag, UsageError, suggestion
 from corpus_cli.core.net import http, splits
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.retry import Transient, retry
@@ -17,8 +17,8 @@ from corpus_cli.core.settings import Network
 
 CONVERSION = "refs/convert/parquet"
 _PARTIAL = (
-    "the Hub's Parquet conversion is partial, about the first 5 GB; "
-    "take it anyway with --allow-partial (in the loader, allow_partial=True)"
+    "the Hub's Parquet conversion is partial, about the first 5 GB",
+    ("take it anyway with ", Flag("allow_partial")),
 )
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _REVISION = r"(?P<revision>refs/convert/[\w-]+|refs/pr/\d+|[^/~]*)"
@@ -110,8 +110,8 @@ class _Repo:
         while query:
             try:
                 entries, query = self._ask(f"{path}?{query}", list)
-            except http.Refused as refusal:
-                if refusal.code == "EntryNotFound" and not files:
+            except http.NoSuchEntry:
+                if not files:
                     break
                 raise
             for entry in entries:
@@ -177,7 +177,7 @@ def _converted(repo: _Repo, place: HubPath, commit: str, config: str, allow_part
         names = {name.removeprefix("partial-") for name in by_split}
         raise CorpusError(f"there is no split {place.split!r}; {suggestion(place.split, names)}")
     if place.split not in by_split and not allow_partial:
-        raise CorpusError(_PARTIAL)
+        raise CorpusError(*_PARTIAL)
     return [file for *_, file in sorted(files, key=lambda entry: entry[:2])]
 
 
@@ -195,7 +195,7 @@ def list_files(
         files = _by_path(repo, commit, place.path)
         unasked = place.revision == CONVERSION and not allow_partial and "partial-" not in place.path
         if unasked and any("/partial-" in str(parse(file.url).path) for file in files):
-            raise CorpusError(_PARTIAL)
+            raise CorpusError(*_PARTIAL)
         return f"hf://datasets/{place.repo}@{commit}/{place.path}", files
 
     def pinned(commit: str, files: str, config: str | None) -> str:

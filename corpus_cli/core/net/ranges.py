@@ -19,6 +19,10 @@ from corpus_cli.core.settings import Network
 AHEAD = 4
 
 
+class Changed(CorpusError):
+    """A file is no longer the version that was listed. The way out depends on who keeps the listing."""
+
+
 def open_range(
     file: SourceFile, network: Network, start: int = 0, stop: int | None = None, validator: str | None = None
 ) -> AbstractContextManager[Reply]:
@@ -32,7 +36,7 @@ def check_pin(file: SourceFile, reply: Reply) -> None:
     """Refuse a reply that is from another version of the file than the one that was listed."""
     other_size = None not in (file.size, reply.total) and file.size != reply.total and not reply.gzipped
     if other_size or (file.validator and not reply.past_end and file.validator != reply.validator):
-        raise CorpusError("the file has changed on the server since it was listed")
+        raise Changed("the file has changed on the server since it was listed")
 
 
 def describe(file: SourceFile, network: Network) -> SourceFile:
@@ -45,7 +49,7 @@ def describe(file: SourceFile, network: Network) -> SourceFile:
     try:
         return file if file.size is not None else retry(attempt, network)
     except CorpusError as error:
-        raise CorpusError(f"{file.source}: {error}") from None
+        raise error.about(file.source) from None
 
 
 class RangeReader(io.RawIOBase):
@@ -94,7 +98,7 @@ class RangeReader(io.RawIOBase):
             with open_range(self._file, self._network, start + len(data), stop) as reply:
                 check_pin(self._file, reply)
                 if reply.gzipped:
-                    raise CorpusError("the server compresses ranges; prepare this source with `corpus download`")
+                    raise CorpusError("the server compresses ranges", "prepare this source with `corpus download`")
                 position = reply.start
                 if position > start + len(data):
                     raise Transient("the server sent another range than the one asked for")
@@ -111,5 +115,5 @@ class RangeReader(io.RawIOBase):
             try:
                 retry(attempt, self._network, data.__len__)
             except CorpusError as error:
-                raise CorpusError(f"{self._file.source}: {error}") from None
+                raise error.about(self._file.source) from None
         return bytes(data)
