@@ -1,0 +1,1 @@
+"""The filter stage: measure each document once, and judge it from the measures."""

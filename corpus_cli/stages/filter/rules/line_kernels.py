@@ -1,0 +1,128 @@
+"""Counts of lines, paragraphs and marks.
+
+The rules cut a text in four ways. Gopher's quality rules take lines as `str.splitlines` does (`count_marks`). The other
+three cut at runs of line feeds, and look for pieces that repeat by their 64-bit hashes (`count_pieces`).
+"""
+
+import numpy as np
+
+from corpus_cli.stages.filter.rules.characters import ENDER
+from corpus_cli.stages.filter.rules.text_kernels import (
+    BULLET,
+    EACH_BYTE,
+    ELLIPSIS,
+    HIGH_BITS,
+    LF,
+    THREE_DOTS,
+    clear_slots,
+    count_byte,
+    count_chars,
+    decode,
+    find_slot,
+    first_marked,
+    hash_span,
+    line_end,
+    previous,
+    three_bytes,
+    trim,
+)
+from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, load8, unsigned
+
+MARK_COUNTS = ("chars", "hashes", "ellipses", "lines", "bullet_lines", "ellipsis_lines")
+PIECE_COUNTS = ("pieces", "repeats", "repeated_chars", "line_feeds", "chars", "ended", "short")
+MARK_FIELDS, PIECE_FIELDS = len(MARK_COUNTS), len(PIECE_COUNTS)
+# Ways to cut: the trimmed text at two or more line feeds; at one or more; the same, leaving out blank pieces.
+PARAGRAPHS, LINES, FILLED_LINES = range(3)
+MAX_SHORT_LINE = 30
+HASH, DOT, HYPHEN = map(ord, "#.-")
+
+
+@helper
+def count_ellipses(text: U8, start: int, end: int) -> int:
+    characters = dots = 0
+    for i in range(start, end - 2):
+        a, b, c = text[unsigned(i)], text[unsigned(i + 1)], text[unsigned(i + 2)]
+        characters += (a == 0xE2) & (b == 0x80) & (c == 0xA6)
+        dots += (a == DOT) & (b == DOT) & (c == DOT)
+    if dots > 1:  # They may overlap, which the loop above ignores so that it can be vectorized.
+        dots = run = 0
+        for i in range(start, end):
+            run = run + 1 if text[unsigned(i)] == DOT else 0
+            if run == 3:
+                dots, run = dots + 1, 0
+    return characters + dots
+
+
+@kernel
+def count_marks(text: U8, ends: I64, classes: U32, counts: I64) -> None:
+    """Fill a row of MARK_COUNTS for each document."""
+    start = 0
+    for document in range(len(ends)):
+        i, end = start, ends[document]
+        lines = bullet_lines = ellipsis_lines = 0
+        while i < end:
+            stop, after = line_end(text, classes, i, end)
+            low, high = trim(text, classes, i, stop)
+            lines += 1
+            bullet_lines += low < high and (text[low] == HYPHEN or three_bytes(text, low) == BULLET)
+            ellipsis_lines += high - low >= 3 and three_bytes(text, high - 3) in (THREE_DOTS, ELLIPSIS)
+            i = after
+        chars, hashes = count_chars(text, start, end), count_byte(text, start, end, HASH)
+        row = chars, hashes, count_ellipses(text, start, end), lines, bullet_lines, ellipsis_lines
+        for field in range(MARK_FIELDS):
+            counts[document * MARK_FIELDS + field] = row[field]
+        start = end
+
+
+@helper
+def piece_end(text: U8, i: int, end: int, double: bool) -> int:
+    """The place of the next line feed, or of the next two in a row, or `end`."""
+    while i < end:
+        others = load8(text, i) ^ EACH_BYTE * np.uint64(LF)
+        feeds = (others - EACH_BYTE) & ~others & HIGH_BITS
+        if not feeds:
+            i += 8
+            continue
+        i += first_marked(feeds)
+        if not double or (i + 1 < end and text[i + 1] == LF):
+            break
+        i += 1
+    return min(i, end)
+
+
+@kernel
+def count_pieces(text: U8, ends: I64, classes: U32, way: int, salt: int, slots: U32, keys: U64, counts: I64) -> None:
+    """Fill a row of PIECE_COUNTS for each document. Only its first `len(keys)` different pieces are remembered."""
+    start = 0
+    for document in range(len(ends)):
+        i, end = trim(text, classes, start, ends[document]) if way == PARAGRAPHS else (start, ends[document])
+        line_feeds = count_byte(text, i, end, LF)
+        shift = clear_slots(slots, 2 * line_feeds + 2)
+        pieces = repeats = repeated_chars = remembered = all_chars = ended = short = 0
+        while True:
+            stop = piece_end(text, i, end, way == PARAGRAPHS)
+            chars = count_chars(text, i, stop)
+            all_chars += chars
+            low, high = trim(text, classes, i, stop)
+            if low < high or way != FILLED_LINES:
+                pieces += 1
+                short += chars <= MAX_SHORT_LINE
+                ended += i < stop and classes[decode(text, previous(text, i, stop))[0]] & ENDER != 0
+                key = hash_span(text, i, stop)
+                slot = find_slot(slots, shift, salt, keys, key)
+                if slots[slot]:
+                    repeats += 1
+                    repeated_chars += chars
+                elif remembered < len(keys):
+                    keys[remembered] = key
+                    remembered += 1
+                    slots[slot] = remembered
+            if stop == end:
+                break
+            i = stop
+            while i < end and text[unsigned(i)] == LF:
+                i += 1
+        row = pieces, repeats, repeated_chars, line_feeds, all_chars, ended, short
+        for field in range(PIECE_FIELDS):
+            counts[document * PIECE_FIELDS + field] = row[field]
+        start = ends[document]
