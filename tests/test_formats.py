@@ -130,7 +130,7 @@ def test_a_file_that_is_cut_anywhere_never_loses_documents_in_silence(read, kind
     if kind == "wet":  # Nothing marks its end, so a cut between records cannot be seen.
         cuts -= {len(b"".join(wet(TEXTS)[:count])) - back for count in range(len(TEXTS) + 1) for back in range(5)}
     for cut in cuts:
-        with pytest.raises(CorpusError, match=r"shard\S* is (truncated|damaged)"):
+        with pytest.raises(CorpusError, match=r"shard\S*( it)? is (truncated|damaged)"):
             read(data[:cut], f"shard.{kind}")
 
 
@@ -142,7 +142,7 @@ def test_a_flipped_bit_under_a_checksum_is_an_error(read, kind):
     else:
         data = bytearray(parquet({"text": TEXTS}, compression="none", write_page_checksum=True))
         data[data.index(b"twice")] ^= 4
-    with pytest.raises(CorpusError, match=r"shard is (truncated|damaged)"):
+    with pytest.raises(CorpusError, match=r"shard: it is (truncated|damaged)"):
         read(data)
 
 
@@ -207,7 +207,7 @@ def test_one_record_in_a_hundred_may_be_bad_and_blank_ones_do_not_count(read):
     skipped, odd = {}, b'{"text": null}\n{"text": " \\n"}\n{"text": 1}\n'
     assert read(odd + jsonl(["x"] * 97), skipped=skipped.__setitem__) == ["x"] * 97
     assert skipped == {1: "blank", 2: "blank", 3: "field 'text' is not a string"}
-    with pytest.raises(CorpusError, match=r"1 of 99 records are bad.*\n  line 3: "):
+    with pytest.raises(CorpusError, match=r"1 of 99 records are bad.* line 3: .*--max-bad-fraction"):
         read(odd + jsonl(["x"] * 96))
     assert read(odd + b"oops\n" + jsonl(["x"]), max_bad_fraction=0.4) == ["x"]
 

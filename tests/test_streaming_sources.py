@@ -183,7 +183,7 @@ def test_a_file_that_changes_on_its_server_stops_the_run(tmp_path, web, name):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.jsonl", b'{"body": "text"}\n', r"it has 'body'; choose one with Source\(text_field="),
+        ("a.jsonl", b'{"body": "text"}\n', r"it has 'body'\); choose one with Source\(text_field="),
         ("a.jsonl", jsonl(SHARDS[0]) + b"{oops\n", r"line 13(.|\n)*with Source\(max_bad_fraction="),
         ("a.jsonl.zst", FILES["2.jsonl.zst"][:-9], "truncated"),
         ("a.parquet", FILES["3.parquet"][:-9], "truncated"),

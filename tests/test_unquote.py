@@ -39,7 +39,7 @@ def line(rng, pieces):
 def test_sound_strings_decode_as_they_do_in_the_ordinary_reader():
     rng = random.Random(0)
     lines = [line(rng, SOUND).replace(b'"text": "', b'"text": "x') for _ in range(5000)]
-    assert decoded(lines) == PARSER.texts(lines)
+    assert decoded(lines) == list(map(PARSER.text, lines))
 
 
 def test_whatever_the_kernel_accepts_the_ordinary_reader_reads_the_same():
@@ -47,7 +47,7 @@ def test_whatever_the_kernel_accepts_the_ordinary_reader_reads_the_same():
     for _ in range(20_000):
         lines = [line(rng, SOUND * 5 + BROKEN)]
         if texts := decoded(lines):
-            assert texts == PARSER.texts(lines), lines
+            assert texts == list(map(PARSER.text, lines)), lines
             accepted += 1
     assert 5000 < accepted < 15_000
 

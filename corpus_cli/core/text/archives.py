@@ -33,7 +33,7 @@ def _wet_records(stream: BinaryIO, request: Request) -> Iterator[tuple[Text, Fie
         if not line and room:
             raise request.truncated(place)
         if not headers.get("content-length", "").isdecimal():
-            raise CorpusError(f"{request.name} is damaged: {place} has no WARC header with a length; get a sound copy")
+            raise request.damaged(f"{place} has no WARC header with a length")
         length = int(headers["content-length"])
         request.check_size(length, place)
         if len(data := stream.read(length)) < length:

@@ -17,7 +17,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 
 HEAD_BYTES = 1 << 16
-MOST_LAYERS = 3
+MAX_LAYERS = 3
 _FAULTS: Any = (zstandard.ZstdError, igzip_lib.IsalError, lzma.LZMAError, OSError)
 
 
@@ -64,14 +64,16 @@ def _inflate(stream: BinaryIO, codec: str, name: str) -> Iterator[bytes]:
             try:
                 output = decoder.decompress(data, CHUNK)
             except _FAULTS as error:
-                raise CorpusError(f"{name} is damaged: it is not valid {codec} ({error}); get a sound copy") from None
+                raise CorpusError(
+                    f"it is damaged, not valid {codec} ({error})", "get a sound copy", file=name
+                ) from None
             yield output
             if decoder.eof:
                 break
             hungry = decoder.needs_input
             data = stream.read(HEAD_BYTES) if hungry else b""
             if hungry and not data and not output:
-                raise CorpusError(f"{name} is truncated: its {codec} stream stops before the end; get a whole copy")
+                raise CorpusError(f"it is truncated, as its {codec} stream has no end", "get a whole copy", file=name)
         data = decoder.unused_data
 
 
@@ -106,7 +108,7 @@ def decompressed(file: BinaryIO, name: str) -> tuple[bytes, BinaryIO]:
     """The first bytes of the content, and the content from its start. A server may have compressed it once more."""
     head, stream = file.read(HEAD_BYTES), file
     file.seek(0)
-    for _ in range(MOST_LAYERS + 1):
+    for _ in range(MAX_LAYERS + 1):
         codec = next((codec for codec, (magic, _) in _CODECS.items() if re.match(magic, head)), None)
         if codec is None:
             return head, stream
@@ -114,4 +116,4 @@ def decompressed(file: BinaryIO, name: str) -> tuple[bytes, BinaryIO]:
         while len(head) < HEAD_BYTES and (chunk := next(chunks, None)) is not None:
             head += chunk
         stream, head = io.BufferedReader(_Chunks(head, chunks), HEAD_BYTES), head[:HEAD_BYTES]
-    raise CorpusError(f"{name} is compressed more than {MOST_LAYERS} times over; unpack it first")
+    raise CorpusError(f"it is compressed more than {MAX_LAYERS} times over", "unpack it first", file=name)

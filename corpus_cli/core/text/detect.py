@@ -29,11 +29,11 @@ def refuse_stand_in(head: bytes, name: str) -> None:
     """Refuse what servers and clones hand out in place of a file."""
     start = head.removeprefix(BOM).lstrip()
     if start.startswith(b"version https://git-lfs"):
-        raise CorpusError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`, or use its hf:// source")
+        raise CorpusError(f"{name} is a Git LFS pointer, not the data", "run `git lfs pull`, or use its hf:// source")
     is_page = re.match(rb"(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype html|html|head|body|error)\b", start, re.I | re.S)
     if is_page and _suffix(name) not in ("html", "htm", "xhtml"):
         raise CorpusError(
-            f"{name} is an HTML page, such as a login or an error, not data; check the URL and your access"
+            f"{name} is an HTML page, such as a login or an error, not data", "check the URL and your access"
         )
 
 
@@ -48,10 +48,10 @@ def detect(head: bytes, name: str) -> str:
     if re.match(rb"WARC/\d", start):
         return "wet"
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or re.match(rb"([^\0]\0){4}|(\0[^\0]){4}", head):
-        raise CorpusError(f"{name} is UTF-16; save it as UTF-8")
+        raise CorpusError("it is UTF-16", "save it as UTF-8", file=name)
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):
-            raise CorpusError(f"{name} is {kind}; corpus reads {_FORMATS}")
+            raise CorpusError(f"it is {kind}", f"corpus reads {_FORMATS}", file=name)
     if re.match(rb'\[\s*(\{\s*"|\]\s*$)', start) or (suffix == "json" and start.startswith(b"[")):
         return "array"
     lines = [line for line in start.split(b"\n") if line.strip()]
@@ -59,10 +59,12 @@ def detect(head: bytes, name: str) -> str:
     if re.match(rb'\{\s*"', start) or suffix in ("jsonl", "ndjson", "json") or 2 * objects > len(lines):
         return "jsonl"
     if suffix in ("csv", "tsv"):
-        raise CorpusError(f"{name} is a {suffix.upper()} table; convert it to JSONL or Parquet")
+        raise CorpusError(f"it is a {suffix.upper()} table", "convert it to JSONL or Parquet", file=name)
     if suffix in ("parquet", "tar", "tgz", "wet", "warc") or b"\0" in head:
-        raise CorpusError(f"{name} is damaged, or in no format that corpus reads: {_FORMATS}")
+        raise CorpusError("it is damaged, or in another format", f"corpus reads {_FORMATS}", file=name)
     entries = [line for line in lines[:100] if not line.startswith(b"#")]
     if suffix != "txt" and entries and all(re.match(rb"\s*(https?|hf|s3|gs)://", line) for line in entries):
-        raise CorpusError(f"{name} is a list of sources, not data; end its name in .txt, or pipe it to `download -`")
+        raise CorpusError(
+            "it is a list of sources, not data", "end its name in .txt, or pipe it to `download -`", file=name
+        )
     return "text"

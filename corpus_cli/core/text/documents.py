@@ -2,26 +2,32 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
-from corpus_cli.core.errors import CorpusError
+from msgspec.structs import replace
+
+from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.manifest import Counts
 from corpus_cli.core.tasks import advance
-from corpus_cli.core.text import archives, json_records
+from corpus_cli.core.text import advice, archives, json_lines, json_values
 from corpus_cli.core.text.compression import decompressed
 from corpus_cli.core.text.detect import detect
-from corpus_cli.core.text.records import Bad, Fields, Records, Request, Utf8
+from corpus_cli.core.text.records import Bad, Fields, Records, Request, Utf8, WrongField
 
 if TYPE_CHECKING:
     from corpus_cli.core.text.parquet import Parquet
 
 VERSION = 1  # In the key of every task that reads documents.
 HOPELESS = 10_000  # Bad records before the first good one, after which a shard is not read to its end.
+MAX_START = 64  # Batches in which a look at a shard's start expects a document.
+MAX_EXAMPLES = 3
 _READERS = {
-    "jsonl": json_records.read_lines,
-    "array": json_records.read_array,
+    "jsonl": json_lines.read_lines,
+    "array": json_values.read_array,
     "wet": archives.read_wet,
     "tar": archives.read_tar,
     "text": archives.read_text,
@@ -47,8 +53,10 @@ class Reader:
     def __init__(self, request: Request, skipped: Callable[[int, str], object] = lambda *_: None) -> None:
         self._request, self._skipped = request, skipped
         self._documents = self._blank = self._bad = self._bytes = 0
+        self._misfits = 0  # The bad records that another text field may suit.
         self._unit = "record"
-        self._examples: list[str] = []
+        self._examples: list[Words] = []
+        self._samples: list[object] = []
 
     @property
     def counts(self) -> Counts:
@@ -58,7 +66,7 @@ class Reader:
     def read(self, path: Path) -> Iterator[Batch]:
         with path.open("rb") as file:
             reported = 0
-            for batch in self._sift(self._records(file)):
+            for batch in self._advised(self._sift(self._records(file)), file):
                 yield batch
                 position = max(reported, file.tell())
                 advance(position - reported)
@@ -69,7 +77,12 @@ class Reader:
         self._unit = "row"
         return self._sift(parquet.records(groups))
 
+    def _start(self, file: BinaryIO) -> Iterator[Batch]:
+        """The first batch that holds a document, if it comes soon."""
+        return islice(self._sift(islice(self._records(file), MAX_START)), 1)
+
     def _records(self, file: BinaryIO) -> Iterator[Records]:
+        file.seek(0)
         head, stream = decompressed(file, self._request.name)
         kind = detect(head, self._request.name)
         self._unit = {"jsonl": "line", "parquet": "row"}.get(kind, "record")
@@ -86,34 +99,70 @@ class Reader:
             yield from parquet.records()
             self._bytes = sum(parquet.text_bytes())
 
-    def _sift(self, batches: Iterator[Records]) -> Iterator[Batch]:
-        allowed = self._request.settings.max_bad_fraction
+    def _sift(self, batches: Iterable[Records]) -> Iterator[Batch]:
         for numbers, texts, fields, utf8 in batches:
             batch = Batch(numbers, cast(list[str], texts), fields, utf8)
             if not all(texts) or any(map(str.isspace, batch.texts)):
                 batch = batch.take([i for i, text in enumerate(texts) if self._admit(numbers[i], text)])
             self._documents += len(batch.numbers)
-            if self._bad >= HOPELESS and not self._documents and allowed < 1:
+            if self._bad >= HOPELESS and not self._documents and self._is_too_many(self._bad):
                 break
             if batch.numbers:
                 yield batch
-        records = self.counts.records
-        if self._bad and self._bad / records > allowed:
-            raise CorpusError(
-                f"{self._request.name}: {self._bad:,} of {records:,} records are bad, more than {allowed * 100:g}%:\n"
-                + "".join(f"  {example}\n" for example in self._examples)
-                + "Mend the file, or have such records skipped with `corpus download --max-bad-fraction`"
-            )
+        if self._is_too_many(self._bad):
+            raise self._too_many_bad()
 
     def _admit(self, number: int, text: object) -> bool:
         if isinstance(text, Bad):
             self._bad += 1
             self._skipped(number, text.reason)
-            if len(self._examples) < 3:
-                self._examples.append(f"{self._unit} {number}: {text.reason}" + (text.advice and f" ({text.advice})"))
+            if self._bad <= MAX_EXAMPLES:
+                self._examples += [f"{', ' if self._examples else ''}{self._unit} {number}: {text.reason}"]
+                self._examples += [" (", text.advice, ")"] if text.advice else []
+            if text.record is not None:
+                self._misfits += 1
+                self._samples += [text.record] * (self._misfits <= MAX_EXAMPLES)
             return False
         if not text or cast(str, text).isspace():
             self._blank += 1
             self._skipped(number, "blank")
             return False
         return True
+
+    def _is_too_many(self, count: int) -> bool:
+        return count > 0 and count / self.counts.records > self._request.settings.max_bad_fraction
+
+    def _too_many_bad(self) -> CorpusError:
+        name, allowed = self._request.name, self._request.settings.max_bad_fraction
+        count = f"{self._bad:,} of {self.counts.records:,} records are bad, more than {allowed * 100:g}%"
+        problem = (f"{count}; ", *self._examples)
+        skip = ("mend the file, or have such records skipped with ", Flag("max_bad_fraction"))
+        if self._misfits <= self._documents:
+            return CorpusError(problem, skip if self._documents else "mend the file", file=name)
+        error = WrongField(problem, skip if self._documents else advice.choose([]), file=name)
+        return error.among(advice.candidates(self._samples))
+
+    def _advised(self, batches: Iterator[Batch], file: BinaryIO) -> Iterator[Batch]:
+        """An error advises only text fields that have been tried on the file's first records."""
+        try:
+            yield from batches
+        except WrongField as error:
+            names = islice(filter(advice.can_be_typed, error.candidates), advice.MAX_CANDIDATES)
+            working = [name for name in names if self._would_read(file, name)]
+            raise error.advising(advice.choose(working) if working else error.otherwise) from None
+
+    def _would_read(self, file: BinaryIO, field: str) -> bool:
+        trial = Reader(Request(self._request.name, replace(self._request.settings, text_field=field)))
+        with suppress(CorpusError):
+            return any(trial._start(file)) and not trial._is_too_many(trial._misfits)
+        return False
+
+
+def check_start(path: Path, request: Request) -> None:
+    """Raise the error that reading this shard would, if its format or the text field is plainly wrong.
+
+    It stops at the first document, and otherwise after MAX_START batches of about a megabyte.
+    """
+    reader = Reader(request)
+    with path.open("rb") as file:
+        list(reader._advised(reader._start(file), file))

@@ -1,19 +1,21 @@
-"""JSON Lines, and JSON arrays of objects."""
+"""The one reading of a JSON record. It depends on the record's bytes alone, never on the stage or on its neighbours.
 
-import io
+1. A record that nests deeper than MAX_DEPTH is bad.
+2. msgspec takes the text field and skips the others, so a bad byte or a huge number among those does no harm.
+3. What msgspec refuses (NaN, a BOM, half a surrogate pair) is read by `json`, and must then be UTF-8 throughout.
+
+Of a repeated key, the last value counts. Rules 2 and 3 have quicker forms for a batch, which give up at any doubt.
+"""
+
 import json
 import re
-import sys
-from collections.abc import Callable, Iterator
-from itertools import chain, repeat
-from operator import attrgetter
-from typing import Any, BinaryIO
+from collections.abc import Callable, Sequence
+from itertools import accumulate, compress
+from operator import attrgetter, length_hint, sub
+from typing import Any
 
 import msgspec
 
-from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import CHUNK
-from corpus_cli.core.text.detect import BOM
 from corpus_cli.core.text.records import (
     EVERY_FIELD,
     NOT_UTF8,
@@ -23,31 +25,69 @@ from corpus_cli.core.text.records import (
     Request,
     Text,
     Utf8,
-    batched,
     every_string,
     mend,
 )
 
-_REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_NOT_JSON = Bad("not valid JSON", "JSONL has one whole object on each line")
+MAX_DEPTH = 500  # Half of Python's recursion limit, so that every parser and encoder has room.
+MAX_DIGITS = 4300  # Python refuses to convert a longer integer.
+NOT_JSON = Bad("not valid JSON", "JSONL has one whole object on each line")
+TOO_DEEP = Bad("nested too deeply", f"the limit is {MAX_DEPTH} levels")
 # A string, or a bracket or comma outside strings. A lone quote is a string that runs past the buffer.
-_TOKEN = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|["\[\]{},]', re.DOTALL)
+TOKEN = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|["\[\]{},]', re.DOTALL)
+_REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_MISSING = object()
+_decode_string = msgspec.json.Decoder(str).decode
 
 
-def _decoder(path: list[str], kind: Any) -> Callable[[bytes], Any]:
+def is_too_deep(record: bytes) -> bool:
+    # `replace` counts at the speed of memchr, several times as fast as `count`.
+    if len(record) - len(record.replace(b"[", b"", MAX_DEPTH + 1).replace(b"{", b"", MAX_DEPTH + 1)) <= MAX_DEPTH:
+        return False
+    outside_strings = b"".join(record.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = memoryview(outside_strings.translate(_STEPS, _NO_BRACKETS)).cast("b")
+    return max(accumulate(steps), default=0) > MAX_DEPTH
+
+
+def _any_too_deep(records: list[bytes], texts: list[Any]) -> bool:
+    """Each level of a valid record takes two bytes outside its text, so most records need no look."""
+    if max(map(len, records), default=0) <= 2 * MAX_DEPTH:
+        return False
+    spare = map(sub, map(len, records), map(length_hint, texts))  # A null has no length, and counts as 0.
+    return any(map(is_too_deep, compress(records, map((2 * MAX_DEPTH).__lt__, spare))))
+
+
+class _Digits(str):
+    """An integer that is too long to convert."""
+
+
+LENIENT = json.JSONDecoder(parse_int=lambda digits: _Digits(digits) if len(digits) > MAX_DIGITS else int(digits))
+
+
+def _decoder(path: Sequence[str], kind: Any) -> Callable[[bytes], Any]:
     for key in reversed(path):
         kind = msgspec.defstruct("Record", [("value", kind)], rename={"value": key}, gc=False)
     return msgspec.json.Decoder(kind).decode
 
 
-class JsonParser:
-    """msgspec takes the text field alone. What it refuses (NaN, a BOM, half a surrogate pair) gets a second look."""
+def _refuse(record: bytes) -> Any:
+    raise msgspec.DecodeError
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._path = request.settings.text_field.split(".")
-        self._decode, self._find = _decoder(self._path, str | None), _decoder(self._path, msgspec.Raw)
+
+class JsonParser:
+    """`path` holds the keys that lead to the text, if they are not those of the request's text field."""
+
+    def __init__(self, request: Request, path: Sequence[str] = ()) -> None:
+        self._request, self._field = request, request.settings.text_field
+        self._path = path or self._field.split(".")
         self._pick = attrgetter(".".join("value" for _ in self._path))
+        self._decode: Callable[[bytes], Any] = _refuse
+        self._find: Callable[[bytes], Any] = _refuse
+        # msgspec cannot name a field that needs escapes.
+        if self._field != EVERY_FIELD and not re.search(r'["\\\0-\x1f]', self._field):
+            self._decode, self._find = _decoder(self._path, str | None), _decoder(self._path, msgspec.Raw)
 
     def stand_in(self) -> bytes:
         """The shortest record that is a document."""
@@ -56,130 +96,78 @@ class JsonParser:
             record = {key: record}
         return msgspec.json.encode(record)
 
-    def utf8(self, records: list[bytes]) -> Utf8 | None:
-        unquote = self._request.unquote
+    def records(self, numbers: Sequence[int], records: list[bytes]) -> Records:
+        return self.regular(numbers, records) or self._with_fields(numbers, records, list(map(self.text, records)))
+
+    def regular(self, numbers: Sequence[int], records: list[bytes]) -> Records | None:
+        """All the records at once, unless one of them needs a closer look."""
+        if utf8 := self.utf8(records):
+            return Records(numbers, [], utf8=utf8)
         try:
-            return unquote(list(map(self._pick, map(self._find, records)))) if unquote else None
+            texts = list(map(self._pick, map(self._decode, records)))
         except _REFUSED:
             return None
+        return None if _any_too_deep(records, texts) else self._with_fields(numbers, records, texts)
 
-    def texts(self, records: list[bytes]) -> list[Text]:
+    def utf8(self, records: list[bytes]) -> Utf8 | None:
+        if not (records and self._request.unquote) or self._request.whole:
+            return None
         try:
-            return list(map(self._pick, map(self._decode, records)))
+            values = list(map(self._pick, map(self._find, records)))
         except _REFUSED:
-            return list(map(self.text, records))
+            return None
+        return None if _any_too_deep(records, values) else self._request.unquote(values)
+
+    def _with_fields(self, numbers: Sequence[int], records: list[bytes], texts: list[Text]) -> Records:
+        return Records(numbers, texts, list(map(self._fields, records, texts)) if self._request.whole else None)
 
     def text(self, record: bytes) -> Text:
+        if len(record) > MAX_DEPTH and is_too_deep(record):
+            return TOO_DEEP if record.decode(errors="ignore").encode() == record else NOT_UTF8
         try:
             return self._pick(self._decode(record))
         except _REFUSED:
             pass
         try:
-            value = json.loads(record.decode("utf-8-sig"))
+            return _decode_string(self._pick(self._find(record)))  # The fault may lie in a key's earlier value.
+        except _REFUSED:
+            pass
+        try:
+            value = LENIENT.decode(record.decode("utf-8-sig"))
         except UnicodeDecodeError:
             return NOT_UTF8
         except ValueError:
-            return _NOT_JSON
-        except RecursionError:
-            return Bad("nested too deeply")
-        field = self._request.settings.text_field
-        if field == EVERY_FIELD:
-            return every_string(value)
-        if not isinstance(value, dict):
+            return NOT_JSON
+        return every_string(value) if self._field == EVERY_FIELD else self._text_of(value)
+
+    def _text_of(self, record: Any) -> Text:
+        if not isinstance(record, dict):
             return Bad("not a JSON object")
-        for key in [field] if field in value else self._path:
-            if value is None:
-                break
-            if not isinstance(value, dict) or key not in value:
-                return self._request.no_field(value if isinstance(value, dict) else ())
-            value = value[key]
-        if isinstance(value, str):
+        parent, value = record, record
+        for key in self._path:
+            if isinstance(value, dict):
+                parent, value = value, value.get(key, _MISSING)
+            elif value is not _MISSING:
+                parent, value = {}, None if value is None else _MISSING
+        if not (type(value) is str or (value is None and parent)):  # Only now does a key with a dot in it count.
+            value = record.get(".".join(self._path), value)
+        if value is _MISSING:
+            return self._request.no_field(parent or record, record)
+        if type(value) is str:
             return mend(value)
-        return None if value is None else Bad(f"field {field!r} is not a string", "choose another with --text-field")
+        return None if value is None else Bad(f"field {self._field!r} is not a string", record=record)
 
     def fields(self, record: bytes, text: Text) -> Fields:
-        if not (text and self._request.whole):
+        """Those of any JSON that goes with a text, if they are wanted. It is a ValueError if they cannot be read."""
+        if self._request.whole and text and is_too_deep(record):
+            raise ValueError(TOO_DEEP.reason)
+        return self._fields(record, text) if self._request.whole else {}
+
+    def _fields(self, record: bytes, text: Text) -> Fields:
+        if not text:
             return {}
         try:
             return msgspec.json.decode(record)
         except _REFUSED:
-            loose = json.loads(record.decode("utf-8-sig", "replace"))
+            loose = LENIENT.decode(record.decode("utf-8-sig", "replace"))
             return json.loads(mend(json.dumps(loose, ensure_ascii=False)))
-
-
-def _rest_of_line(stream: BinaryIO, start: bytes, request: Request, number: int) -> bytes:
-    parts, size = [start], len(start)
-    while not parts[-1].endswith(b"\n") and (part := stream.readline(CHUNK)):
-        request.check_size(size, f"line {number}")
-        parts.append(part)
-        size += len(part)
-    return b"".join(parts)
-
-
-def read_lines(stream: BinaryIO, request: Request) -> Iterator[Records]:
-    parser, limit, first = JsonParser(request), request.settings.max_record_size, 1
-    unread, stand_in = chain(request.unread, repeat(sys.maxsize)), parser.stand_in()
-    dropped = next(unread)
-    while chunk := stream.read(CHUNK):
-        lines = io.BytesIO(chunk).readlines()  # Splits on \n alone, at the speed of memchr.
-        if not chunk.endswith(b"\n"):
-            lines[-1] = _rest_of_line(stream, lines[-1], request, first + len(lines) - 1)
-        numbers: range | list[int] = range(first, first + len(lines))
-        first += len(lines)
-        if max(map(len, lines)) > limit:
-            for number, line in zip(numbers, lines):
-                request.check_size(len(line) - line.endswith(b"\n"), f"line {number}")
-        while dropped < first:
-            lines[dropped - first], dropped = stand_in, next(unread)
-        if utf8 := parser.utf8(lines):
-            yield Records(numbers, [], utf8=utf8)
-            continue
-        texts = parser.texts(lines)
-        if not all(texts):
-            if texts[-1] in (_NOT_JSON, NOT_UTF8) and lines[-1].startswith(b"{") and _is_cut(lines[-1]):
-                raise request.truncated(f"line {numbers[-1]}")
-            kept = [i for i, line in enumerate(lines) if texts[i] or line.removeprefix(BOM).strip(b" \t\r\n\x1a")]
-            numbers, texts, lines = [numbers[i] for i in kept], [texts[i] for i in kept], [lines[i] for i in kept]
-        yield Records(numbers, texts, list(map(parser.fields, lines, texts)) if request.whole else None)
-
-
-def _is_cut(line: bytes) -> bool:
-    """Whether this is the file's last line, and ends inside its object."""
-    if line.endswith(b"\n"):
-        return False
-    tokens = [match[0] for match in _TOKEN.finditer(line)]
-    return b'"' in tokens or tokens.count(b"{") > tokens.count(b"}")
-
-
-def _elements(stream: BinaryIO, request: Request) -> Iterator[bytes]:
-    """The elements of a top-level array, holding one at a time."""
-    buffer, start, scanned, depth, number = b"", 0, 0, 0, 1
-    while chunk := stream.read(max(CHUNK, min(len(buffer), request.settings.max_record_size // 8))):
-        buffer += chunk
-        for token in _TOKEN.finditer(buffer, scanned):
-            mark = buffer[token.start()]
-            if mark == 0x22 and token.end() - token.start() == 1:
-                break
-            scanned = token.end()
-            depth += (mark in b"[{") - (mark in b"]}")
-            if depth == 1 and mark == 0x5B:
-                start = scanned
-            elif depth == 0 or (depth == 1 and mark == 0x2C):
-                request.check_size(token.start() - start, f"record {number}")
-                if element := buffer[start : token.start()].strip():
-                    yield element
-                    number += 1
-                start = scanned
-                if depth == 0:
-                    if buffer[scanned:].strip() or any(rest.strip() for rest in iter(lambda: stream.read(CHUNK), b"")):
-                        raise CorpusError(f"{request.name} goes on after its JSON array; use one array, or JSONL")
-                    return
-        buffer, scanned, start = buffer[start:], scanned - start, 0
-        request.check_size(len(buffer), f"record {number}")
-    raise request.truncated(f"its JSON array, at record {number}")
-
-
-def read_array(stream: BinaryIO, request: Request) -> Iterator[Records]:
-    parser = JsonParser(request)
-    pairs = ((text := parser.text(element), parser.fields(element, text)) for element in _elements(stream, request))
-    return batched(pairs, request)

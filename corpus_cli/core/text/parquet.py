@@ -1,50 +1,31 @@
 """Parquet: the text column alone, a few pages at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.settings import MIB
-from corpus_cli.core.text.records import EVERY_FIELD, Fields, Records, Request, Text, every_string, utf8
+from corpus_cli.core.text.columns import read_batches, sound, text_column
+from corpus_cli.core.text.records import MAX_RECORDS, Records, Request
 
-MOST_ROWS = 1024
+MAX_STEP = 128  # Rows decoded at once, before their size is known. A step costs about 10 microseconds.
 BUFFER = 8 * MIB
-
-
-@contextmanager
-def _sound(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise CorpusError(f"{name} is truncated or damaged Parquet ({reason}); get a sound copy") from None
 
 
 class Parquet:
     def __init__(self, file: Any, request: Request, metadata: pq.FileMetaData | None = None) -> None:
         self._request, field = request, request.settings.text_field
-        with _sound(request.name):
+        with sound(request, "Parquet"):
             self._file = pq.ParquetFile(
                 file, metadata=metadata, pre_buffer=False, buffer_size=BUFFER, page_checksum_verification=True
             )
+            self._path = text_column(self._file.schema_arrow, request)
         self.metadata = self._file.metadata
-        columns = [self.metadata.schema.column(index) for index in range(self.metadata.num_columns)]
-        paths = [column.path for column in columns]
-        self._columns = range(len(paths)) if field == EVERY_FIELD else [i for i, p in enumerate(paths) if p == field]
-        if not self._columns:
-            missing = request.no_field(paths)
-            raise CorpusError(f"{request.name} has {missing.reason}: {missing.advice}")
-        column = columns[self._columns[0]]
-        is_text = column.physical_type == "BYTE_ARRAY" or str(column.logical_type) == "Null"
-        if field != EVERY_FIELD and (not is_text or column.max_repetition_level):
-            raise CorpusError(
-                f"{request.name}: column {field!r} does not hold strings; choose another with --text-field"
-            )
+        paths = [self.metadata.schema.column(index).path for index in range(self.metadata.num_columns)]
+        self._columns = [index for index, path in enumerate(paths) if path == field or not self._path]
 
     def text_bytes(self) -> list[int]:
         """The size of the text column in each row group, before compression."""
@@ -60,52 +41,35 @@ class Parquet:
                 yield start, start + chunk.total_compressed_size
 
     def records(self, groups: Sequence[int] | None = None) -> Iterator[Records]:
-        request, field, first = self._request, self._request.settings.text_field, 1
+        request, first = self._request, 1
         wanted = None if groups is None else set(groups)
         for group, size in enumerate(self.text_bytes()):
             rows = self.metadata.row_group(group).num_rows
             if rows and (wanted is None or group in wanted):
                 request.check_size(size / rows - 1024, f"row {first}")  # The mean, less what encoding adds.
-                number, step = first, max(1, min(MOST_ROWS, CHUNK * rows // max(size, 1)))
-                with _sound(request.name):
-                    columns = None if request.whole or field == EVERY_FIELD else [field]
-                    for batch in self._file.iter_batches(step, [group], columns, use_threads=False):
-                        yield self._decode(batch, range(number, number + len(batch)))
-                        number += len(batch)
+                number = first
+                with sound(request, "Parquet"):
+                    for records in read_batches(self._steps(group), self._path, request, first):
+                        number += len(records.numbers)
+                        yield records
                 if number != first + rows:
-                    raise CorpusError(f"{request.name} is damaged: rows from {number} on are missing; get a sound copy")
+                    raise request.damaged(f"rows from {number} on are missing")
             first += rows
 
-    def _rows(self, batch: pa.RecordBatch) -> list[Fields]:
-        """Python has no type for nanoseconds, so such a time becomes text."""
-        columns = [c.cast(pa.string()) if getattr(c.type, "unit", None) == "ns" else c for c in batch.columns]
-        try:
-            return pa.record_batch(columns, names=batch.schema.names).to_pylist()
-        except (ValueError, OverflowError) as error:
-            raise CorpusError(f"{self._request.name} has a value that Python cannot hold: {error}") from None
+    def _steps(self, group: int) -> Iterator[pa.RecordBatch]:
+        """A few rows at a time, and fewer while they are large.
 
-    def _decode(self, batch: pa.RecordBatch, numbers: range) -> Records:
-        request, field = self._request, self._request.settings.text_field
-        if field == EVERY_FIELD:
-            rows = self._rows(batch)
-            return Records(numbers, list(map(every_string, rows)), rows if request.whole else None)
-        top, *inner = [field] if field in batch.schema.names else field.split(".")
-        column = batch.column(top)
-        for key in inner:
-            column = column.flatten()[column.type.get_field_index(key)]
-        if column.nbytes > request.settings.max_record_size:
-            for number, value in zip(numbers, column.cast(pa.large_binary())):
-                request.check_size(value.as_buffer().size if value.is_valid else 0, f"row {number}")
-        texts: list[Text]
-        try:
-            texts = column.to_pylist()
-        except UnicodeDecodeError:
-            texts = column.cast(pa.large_binary()).to_pylist()
-        if binary := any(isinstance(text, bytes) for text in texts):
-            texts = [utf8(text) if isinstance(text, bytes) else text for text in texts]
-        if not request.whole:
-            return Records(numbers, texts)
-        if binary and not inner:
-            mended = pa.array([text or None for text in texts], pa.large_string())
-            batch = batch.set_column(batch.schema.get_field_index(top), top, mended)
-        return Records(numbers, texts, self._rows(batch))
+        The footer cannot size a step: it gives only a total, in which a dictionary's entry counts once.
+        """
+        request = self._request
+        columns = [request.settings.text_field] if self._path and not request.whole else None
+        coded = None
+        for batch in self._file.iter_batches(1, [group], columns, use_threads=False):
+            yield batch
+            if coded is None:
+                coded = [index for index, kind in enumerate(batch.schema.types) if pa.types.is_dictionary(kind)]
+            # A column that stays a dictionary brings a copy of all its entries with every step, so more rows share it.
+            shared = sum(batch.column(index).dictionary.get_total_buffer_size() for index in coded)
+            fitting = max(CHUNK, shared) * len(batch) // max(1, batch.get_total_buffer_size() - shared)
+            most = MAX_RECORDS if shared > CHUNK else MAX_STEP
+            self._file.reader.set_batch_size(max(1, min(fitting, 8 * len(batch), most)))

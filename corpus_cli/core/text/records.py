@@ -2,24 +2,25 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.settings import ReadSettings, format_size
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-MOST_RECORDS = 8192  # In one batch.
+MAX_RECORDS = 8192  # In one batch.
 EVERY_FIELD = "*"  # As the text field: all the strings of a record, one on each line.
 
 
 @dataclass(frozen=True)
 class Bad:
-    """A record that gives no text. `reason` is stored and hashed; `advice` is for the error message alone."""
+    """A record that gives no text. `reason` is stored and hashed; the rest is for the error message alone."""
 
     reason: str
-    advice: str = ""
+    advice: Words = ""
+    record: object = field(default=None, compare=False)  # What it holds, if another text field may suit it.
 
     def __bool__(self) -> bool:
         return False
@@ -46,6 +47,20 @@ class Records(NamedTuple):
     utf8: Utf8 | None = None  # In place of `texts`.
 
 
+class WrongField(CorpusError):
+    """An error that another text field may mend. The reader tries the `candidates`, and advises those that work."""
+
+    candidates: Sequence[str] = ()
+    otherwise: Words = ""  # The fix if none works.
+
+    def among(self, candidates: Iterable[str], otherwise: Words = "") -> "WrongField":
+        self.candidates, self.otherwise = list(candidates), otherwise or self.fix
+        return self
+
+    def advising(self, fix: Words) -> CorpusError:
+        return CorpusError(self.problem, fix, file=self.file, place=self.place)
+
+
 @dataclass(frozen=True)
 class Request:
     """What to read, and the name to blame.
@@ -60,19 +75,24 @@ class Request:
     unquote: Callable[[list[Any]], Utf8 | None] | None = None
     unread: Iterable[int] = ()
 
-    def check_size(self, size: float, place: str) -> None:
+    def check_size(self, size: float, place: str, other_fix: Words = "") -> None:
         limit = self.settings.max_record_size
         if size > limit:
-            raise CorpusError(
-                f"{self.name}, {place}: the record is over {format_size(limit)}; raise --max-record-size to take it"
-            )
+            fix = (other_fix, "raise ", Flag("max_record_size"), " to take it")
+            raise CorpusError(f"the record is over {format_size(limit)}", fix, file=self.name, place=place)
 
     def truncated(self, place: str) -> CorpusError:
-        return CorpusError(f"{self.name} is truncated: it stops in the middle of {place}; get a whole copy")
+        return CorpusError(f"it is truncated, and stops in the middle of {place}", "get a whole copy", file=self.name)
 
-    def no_field(self, present: Iterable[str]) -> Bad:
-        names = ", ".join(repr(name[:40]) for name in list(present)[:12]) or "none"
-        return Bad(f"no field {self.settings.text_field!r}", f"it has {names}; choose one with --text-field")
+    def damaged(self, sign: str) -> CorpusError:
+        return CorpusError(f"it is truncated or damaged ({sign})", "get a sound copy", file=self.name)
+
+    def no_field(self, present: Iterable[str], record: object = None) -> Bad:
+        """`present` names the fields beside the missing one. Without `record`, each of them may be the text."""
+        present = list(present)
+        names = ", ".join(repr(name[:40]) for name in present[:12]) or "none"
+        record = dict.fromkeys(present, "-") if record is None else record
+        return Bad(f"no field {self.settings.text_field!r}", f"it has {names}", record)
 
 
 def mend(text: str) -> str:
@@ -107,7 +127,9 @@ def batched(records: Iterable[tuple[Text, Fields]], request: Request) -> Iterato
         texts.append(text)
         fields.append(whole if request.whole else {})
         size += len(text) if isinstance(text, str) else 0
-        if size >= CHUNK or len(texts) == MOST_RECORDS:
+        if request.whole:
+            size += len(every_string([value for value in whole.values() if value is not text]))
+        if size >= CHUNK or len(texts) == MAX_RECORDS:
             yield Records(range(first, first + len(texts)), texts, fields if request.whole else None)
             first, size, texts, fields = first + len(texts), 0, [], []
     yield Records(range(first, first + len(texts)), texts, fields if request.whole else None)
