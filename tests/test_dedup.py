@@ -13,6 +13,8 @@ from corpus_cli.stages.tokenize import tokenize
 from tests.support import corpus, jsonl, prose, summary
 from tests.twins import brute_force, edited, families, fetched, judge, names, signatures, tombstones, true_jaccard
 
+pytestmark = pytest.mark.kernels
+
 
 def assert_follows_the_rule(workspace, shards, **settings):
     texts, name = [text for shard in shards for text in shard], names(shards)

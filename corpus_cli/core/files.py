@@ -25,15 +25,17 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def atomic_path(destination: Path) -> Iterator[Path]:
-    """A scratch path that takes the destination's name, durably, once the block ends well."""
+def atomic_path(destination: Path, durable: bool = True) -> Iterator[Path]:
+    """A scratch path that takes the destination's name once the block ends well; if durable, on the disk too."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     scratch = destination.with_name(SCRATCH_PATTERN.replace("*", secrets.token_hex(8)))
     try:
         yield scratch
-        sync(scratch)
+        if durable:
+            sync(scratch)
         scratch.replace(destination)
-        sync(destination.parent)
+        if durable:
+            sync(destination.parent)
     finally:
         scratch.unlink(missing_ok=True)
 

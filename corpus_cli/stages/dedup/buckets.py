@@ -17,9 +17,10 @@ from corpus_cli.core.tasks import Executor, Progress, advance, ticker
 from corpus_cli.stages.dedup import lsh_kernels
 from corpus_cli.stages.dedup.lsh_kernels import CELLS
 from corpus_cli.stages.dedup.signatures import Corpus
+from corpus_cli.stages.dedup.spills import read_spill, write_spill
 from corpus_cli.stages.kernels import preload
 
-MOST_DOCUMENTS = 2**32 - 2
+MAX_DOCUMENTS = 2**32 - 2
 KEY_COST = 24  # Bytes of memory that a key needs while it is matched: itself, its link, and the piece being read.
 
 
@@ -47,14 +48,16 @@ class Buckets:
         return table
 
 
-def _table(counts: np.ndarray) -> bytes:
-    return (np.concatenate([[0], counts.cumsum()]) + len(counts) + 1).astype(np.int64).tobytes()
+def _write_groups(path: Path, sizes: np.ndarray, values: np.ndarray) -> None:
+    with write_spill(path) as spill:
+        spill.write(np.append(0, sizes.cumsum()) + sizes.size + 1)
+        spill.write(values)
 
 
 def _read_groups(path: Path, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
     """Groups `first` to `stop` of a file, and their sizes."""
-    starts = np.fromfile(path, np.int64, stop - first + 1, offset=8 * first)
-    return np.fromfile(path, np.uint64, starts[-1] - starts[0], offset=8 * starts[0]), np.diff(starts)
+    starts = read_spill(path, np.int64, first, stop - first + 1)
+    return read_spill(path, np.uint64, int(starts[0]), int(starts[-1] - starts[0])), np.diff(starts)
 
 
 def _spill(buckets: Buckets, task: tuple[range, Corpus]) -> None:
@@ -66,13 +69,10 @@ def _spill(buckets: Buckets, task: tuple[range, Corpus]) -> None:
             signatures, count, corpus.num_perm, buckets.lanes - 1, keys.ravel(), len(run), start - run.start
         )
     counts, entries = np.zeros((buckets.lanes, CELLS), np.int64), np.empty(len(run), np.uint64)
-    with (buckets.folder / f"keys-{run.start}").open("wb") as file:
-        file.seek(8 * (counts.size + 1))
-        for band in range(buckets.lanes):
-            lsh_kernels.fill_cells(keys[band], len(run), run.start, counts[band], np.empty(CELLS, np.int64), entries)
-            file.write(entries.data)
-        file.seek(0)
-        file.write(_table(counts.ravel()))
+    for band in range(buckets.lanes):
+        lsh_kernels.fill_cells(keys[band], len(run), run.start, counts[band], np.empty(CELLS, np.int64), entries)
+        keys[band] = entries
+    _write_groups(buckets.folder / f"keys-{run.start}", counts, keys)
     advance(len(run) * buckets.lanes)
 
 
@@ -90,20 +90,17 @@ def _match(buckets: Buckets, task: tuple[int, int, np.ndarray]) -> None:
     link(counts, entries, 0)
     links = np.empty(counts.sum(), np.uint64)
     link(counts.cumsum() - counts, links, 1)
-    with (buckets.folder / f"links-{partition}").open("wb") as file:
-        file.write(_table(counts))
-        file.write(links.data)
+    _write_groups(buckets.folder / f"links-{partition}", counts, links)
     advance(len(entries))
 
 
 def find_buckets(corpus: Corpus, settings: DedupSettings, executor: Executor, progress: Progress) -> Buckets:
     documents, lanes, budget = corpus.starts[-1], settings.bands + 1, settings.memory // executor.workers
-    if documents > MOST_DOCUMENTS:
+    if documents > MAX_DOCUMENTS:
         raise CorpusError(f"{documents:,} documents are more than one workspace can dedup; split the list")
     # Runs are large enough that a huge corpus has few files, and otherwise small enough for the processor's caches.
     largest = min(budget // (KEY_COST * lanes), max(1 << 16, documents >> 10), 1 << 22)
     buckets = Buckets(corpus.workspace.scratch, documents, lanes, max(largest, 256).bit_length() - 1)
-    buckets.folder.mkdir(parents=True, exist_ok=True)
     preload(lsh_kernels.band_keys, lsh_kernels.fill_cells, lsh_kernels.append_cells, lsh_kernels.link_buckets)
     tick = ticker(progress, "match", 2 * documents * lanes, "keys")
     executor.map(partial(_spill, buckets), [(run, corpus.part(run.start, run.stop)) for run in buckets.runs], tick)
@@ -111,7 +108,7 @@ def find_buckets(corpus: Corpus, settings: DedupSettings, executor: Executor, pr
     spills = [buckets.folder / f"keys-{run.start}" for run in buckets.runs]
     sizes = np.zeros(lanes * CELLS, np.int64)
     for path in spills:
-        sizes += np.ediff1d(np.fromfile(path, np.int64, len(sizes) + 1))
+        sizes += np.ediff1d(read_spill(path, np.int64, 0, len(sizes) + 1))
     share = max(1, min(budget // KEY_COST, -(-documents * lanes // executor.workers)))
     firsts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // share, prepend=-1)).tolist()
     tasks = [(i, first, sizes[first:stop]) for i, (first, stop) in enumerate(pairwise([*firsts, len(sizes)]))]

@@ -21,6 +21,8 @@ from corpus_cli.core.text.records import EVERY_FIELD, Request
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup import signatures, text_kernels
 from corpus_cli.stages.dedup.shingles import Hashes, shingles_of, word_table, words_of
+from corpus_cli.stages.dedup.spills import read_spill, write_spill
+from corpus_cli.stages.kernels import preload
 from corpus_cli.stages.tables import intact, stored_file
 
 
@@ -99,7 +101,8 @@ def _write_runs(path: Path, sets: list[Stored], width: int, progress: Progress) 
     bits = len(known).bit_length() + 1
     starts = np.append(0, np.bincount((known >> np.uint64(64 - bits)).astype(np.int64), minlength=1 << bits).cumsum())
     for name, array in (("known", known), ("items", np.concatenate(items)[first]), ("starts", starts)):
-        np.save(path / name, array)
+        with write_spill(path / name) as spill:
+            spill.write(array)
 
 
 def _screen(workspace: Workspace, read: ReadSettings, sets: list[Stored], width: int, shard: RawShard) -> Stored:
@@ -108,7 +111,8 @@ def _screen(workspace: Workspace, read: ReadSettings, sets: list[Stored], width:
     if stored and intact(workspace, stored):
         advance(shard.raw_bytes)
         return stored
-    known, items, starts = (np.load(workspace.scratch / f"{name}.npy", "r") for name in ("known", "items", "starts"))
+    known = read_spill(workspace.scratch / "known", np.uint64)
+    items, starts = (read_spill(workspace.scratch / name, np.int64) for name in ("items", "starts"))
     shift = 65 - (len(starts) - 1).bit_length()
     with stored_file(workspace, receipt.with_suffix(".hits")) as hits:
         for batch in documents.Reader(Request(shard.source, read)).read(workspace.checked_shard(shard)):
@@ -130,8 +134,8 @@ def screen_shards(
 ) -> Screening | None:
     if not sets:
         return None
-    workspace.scratch.mkdir(parents=True, exist_ok=True)
     _write_runs(workspace.scratch, sets, width, progress)
+    preload(text_kernels.first_shared)
     tick = ticker(progress, "screen", sum(shard.raw_bytes for shard in download.shards))
     hits = executor.map(partial(_screen, workspace, download.settings, sets, width), download.shards, tick)
     names = unique_names([SourceFile(stored.path) for stored in sets])

@@ -1,8 +1,9 @@
 """For --exact: the true shingle sets of the documents that share a bucket with another."""
 
-import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,42 +16,53 @@ from corpus_cli.core.text.records import Request
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.buckets import Buckets
 from corpus_cli.stages.dedup.shingles import shingles_of, words_of
-from corpus_cli.stages.dedup.signatures import PIECE, Corpus
+from corpus_cli.stages.dedup.signatures import Corpus
+from corpus_cli.stages.dedup.spills import SpillWriter, read_spill, seal, write_spill
+from corpus_cli.stages.kernels import preload
+
+PIECE = 1 << 17  # Values that are copied at a time.
 
 
 @dataclass(frozen=True)
 class ShingleSets:
-    """Sorted sets end to end in one file, and in another each document's start and size."""
+    """Sorted and sealed sets end to end in one spill, and in another each document's start and size."""
 
     sets: Path
     spans: Path
     largest: int
 
 
+def _add_sets(sets: SpillWriter, texts: list[str], shares: np.ndarray, width: int) -> np.ndarray:
+    """Write the sets of the texts that share a bucket, and return each text's size in the spill."""
+    sizes, wanted = np.zeros(len(texts), np.int64), np.flatnonzero(shares)
+    for i, distinct in zip(wanted, shingles_of(words_of([texts[i].encode() for i in wanted]), width).sets()):
+        seal(record := np.append(distinct, np.uint64(0)))
+        sets.write(record)
+        sizes[i] = len(record)
+    return sizes
+
+
 def _write_sets(workspace: Workspace, read: ReadSettings, width: int, task: tuple[int, RawShard]) -> None:
-    start, shard = task
-    with (
-        (workspace.scratch / "shares").open("rb") as shares,
-        (workspace.scratch / f"sets-{start}").open("wb") as sets,
-        (workspace.scratch / f"sizes-{start}").open("wb") as sizes_file,
-    ):
-        shares.seek(start)
+    (start, shard), folder = task, workspace.scratch
+    with write_spill(folder / f"sets-{start}") as sets, write_spill(folder / f"sizes-{start}") as sizes:
         for batch in Reader(Request(shard.source, read)).read(workspace.checked_shard(shard)):
-            sizes = np.zeros(len(batch.texts), np.int64)
-            wanted = np.flatnonzero(np.frombuffer(shares.read(len(sizes)), bool))
-            shingles = shingles_of(words_of([batch.texts[i].encode() for i in wanted]), width)
-            for i, distinct in zip(wanted, shingles.sets()):
-                sets.write(distinct.data)
-                sizes[i] = len(distinct)
-            sizes_file.write(sizes.data)
+            shares = read_spill(folder / "shares", bool, start, len(batch.texts))
+            sizes.write(_add_sets(sets, batch.texts, shares, width))
+            start += len(shares)
+
+
+def _pieces(path: Path, count: int) -> Iterator[np.ndarray]:
+    return (read_spill(path, np.int64, start, min(PIECE, count - start)) for start in range(0, count, PIECE))
 
 
 def collect_sets(
     corpus: Corpus, download: DownloadManifest, buckets: Buckets, width: int, executor: Executor, progress: Progress
 ) -> ShingleSets:
     folder = buckets.folder
-    with (folder / "shares").open("wb") as shares:
-        shares.writelines(buckets.heads(run).any(axis=1).data for run in buckets.runs)
+    with write_spill(folder / "shares") as shares:
+        for run in buckets.runs:
+            shares.write(buckets.heads(run).max(axis=1) > 0)
+    preload(seal)
     tasks = [
         task for task, signed in zip(zip(corpus.starts, download.shards), corpus.shards) if signed.counts.documents
     ]
@@ -58,12 +70,13 @@ def collect_sets(
     executor.map(partial(_write_sets, corpus.workspace, download.settings, width), tasks, tick)
 
     total = largest = 0
-    with (folder / "sets").open("wb") as sets, (folder / "spans").open("wb") as spans:
-        for start, _ in tasks:
-            with (folder / f"sets-{start}").open("rb") as part, (folder / f"sizes-{start}").open("rb") as sizes_file:
-                shutil.copyfileobj(part, sets)
-                while len(sizes := np.frombuffer(sizes_file.read(8 * PIECE), np.int64)):
-                    spans.write(np.column_stack([total + sizes.cumsum() - sizes, sizes]).data)
-                    total, largest = total + int(sizes.sum()), max(largest, int(sizes.max()))
+    with write_spill(folder / "sets") as sets, write_spill(folder / "spans") as spans:
+        for start, stop in filter(lambda ends: ends[0] < ends[1], pairwise(corpus.starts)):
+            before = total
+            for sizes in _pieces(folder / f"sizes-{start}", stop - start):
+                spans.write(np.column_stack([total + sizes.cumsum() - sizes, sizes]))
+                total, largest = total + int(sizes.sum()), max(largest, int(sizes.max()))
+            for values in _pieces(folder / f"sets-{start}", total - before):
+                sets.write(values)
             (folder / f"sets-{start}").unlink()
     return ShingleSets(folder / "sets", folder / "spans", largest)

@@ -1,13 +1,14 @@
 """From buckets to verdicts, one document at a time in source order.
 
 A bucket is a chain: its first member, then the members that were kept. Each document on a chain has a row, in a
-direct-mapped cache that spills to a file. Whatever reads or writes the disk returns -1 if that fails.
+direct-mapped cache that spills to a file. Whatever reads or writes the disk returns a negative fault if that fails.
 """
 
 from typing import Any
 
 import numpy as np
 
+from corpus_cli.stages.dedup.spills import checksum
 from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, read_at, unsigned, write_at
 
 LONGEST_CHAIN = 16  # It keeps a huge bucket's cost linear.
@@ -16,8 +17,9 @@ MILLION = 1_000_000
 KEPT, DUPLICATE, CONTAMINATED = 0, 1, 2
 # A verdict is its state, the nearest earlier keeper's number and record, and their similarity in millionths.
 STATE, OTHER, OTHER_RECORD, SIMILARITY, VERDICT = 0, 1, 2, 3, 4
-# A row is a verdict, these, the next keeper's number plus one in each lane, and the signature.
+# A row is a verdict, these, the next keeper's number plus one in each lane, the signature, and a checksum.
 RECORD, SET_LOW, SET_HIGH, SET_SIZE, NEXT = 4, 5, 6, 7, 8
+UNWRITTEN, DAMAGED_ROW, DAMAGED_SET = -1, -2, -3  # The faults.
 
 
 @helper
@@ -27,10 +29,13 @@ def _row(rows: Any, number: int, read: bool, write: bool) -> int:
     slot, size = number & (slots - 1), 4 * width
     if tags[slot] != number + 1:
         row = cache[slot * width : (slot + 1) * width]
-        if dirty[slot] and not write_at(store, row, (np.int64(tags[slot]) - 1) * size):
-            return -1
-        if read and not read_at(store, row, number * size):
-            return -1
+        if dirty[slot]:
+            evicted = np.int64(tags[slot]) - 1
+            row[-1] = checksum(row, evicted)
+            if not write_at(store, row, evicted * size):
+                return UNWRITTEN
+        if read and not (read_at(store, row, number * size) and row[-1] == np.uint32(checksum(row, number))):
+            return DAMAGED_ROW
         tags[slot], dirty[slot] = number + 1, 0
     if write:
         dirty[slot] = 1
@@ -53,21 +58,24 @@ def _estimate(left: U32, left_start: int, right: U32, right_start: int, size: in
 
 
 @helper
+def _read_set(sets: int, record: U64, start: int) -> bool:
+    return len(record) > 0 and read_at(sets, record, 8 * start) and record[-1] == checksum(record, len(record))
+
+
+@helper
 def _jaccard(sets: int, buffer: U64, start: int, size: int, cache: U32, row: int) -> int:
-    """The true similarity of a sorted set of shingles and a row's, in millionths."""
+    """The true similarity of a sorted set of shingles and a row's, in millionths. Each size counts its seal."""
     other_start = np.int64(cache[row + SET_HIGH]) << 32 | np.int64(cache[row + SET_LOW])
-    other_size = np.int64(cache[row + SET_SIZE])
-    if not read_at(sets, buffer[:size], 8 * start):
-        return -1
-    if not read_at(sets, buffer[size : size + other_size], 8 * other_start):
-        return -1
-    i, j, shared = 0, size, 0
-    while i < size and j < size + other_size:
-        left, right = buffer[i], buffer[j]
+    own, other = buffer[:size], buffer[size : size + np.int64(cache[row + SET_SIZE])]
+    if not (_read_set(sets, own, start) and _read_set(sets, other, other_start)):
+        return DAMAGED_SET
+    i = j = shared = 0
+    while i < len(own) - 1 and j < len(other) - 1:
+        left, right = own[unsigned(i)], other[unsigned(j)]
         shared += left == right
         i += left <= right
         j += right <= left
-    return MILLION * shared // (size + other_size - shared)
+    return MILLION * shared // (len(own) + len(other) - 2 - shared)
 
 
 @helper
@@ -88,7 +96,7 @@ def _join_chains(rows: Any, tails: I64, lanes: int, number: int) -> int:
         if tails[lane] >= 0:
             row = _row(rows, tails[lane], True, True)
             if row < 0:
-                return -1
+                return row
             cache[row + NEXT + lane] = number + 1
     return 0
 
@@ -116,7 +124,7 @@ def judge_documents(
     tails: I64,
 ) -> int:
     """Remove each document that an earlier kept one resembles. The file `sets` is -1 without --exact."""
-    rows, exact = (cache, tags, dirty, slots, NEXT + lanes + size, store), sets >= 0
+    rows, exact = (cache, tags, dirty, slots, NEXT + lanes + size + 1, store), sets >= 0
     for d in range(documents):
         number, verdict = first + d, d * VERDICT
         settled, on_a_chain, has_tails = verdicts[verdict + STATE] == CONTAMINATED, False, False
@@ -127,7 +135,7 @@ def judge_documents(
             while 0 <= other < number and not settled:
                 row = _row(rows, other, True, False)
                 if row < 0:
-                    return -1
+                    return row
                 if cache[row + STATE] == KEPT and seen[other & (SEEN - 1)] != number << 32 | other:
                     seen[other & (SEEN - 1)] = number << 32 | other
                     similarity = _estimate(signatures, d * size, cache, row + NEXT + lanes, size)
@@ -136,7 +144,7 @@ def judge_documents(
                     if exact and similarity >= threshold:
                         similarity = _jaccard(sets, buffer, spans[2 * d], spans[2 * d + 1], cache, row)
                         if similarity < 0:
-                            return -1
+                            return similarity
                     _consider(verdicts, verdict, other, cache[row + RECORD], similarity, threshold)
                     settled = similarity == MILLION
                 elif lane == 0 and not exact and cache[row + STATE] == DUPLICATE:
@@ -151,12 +159,13 @@ def judge_documents(
 
         if has_tails and verdicts[verdict + STATE] == KEPT:
             on_a_chain = True
-            if _join_chains(rows, tails, lanes, number) < 0:
-                return -1
+            fault = _join_chains(rows, tails, lanes, number)
+            if fault:
+                return fault
         if on_a_chain:
             row = _row(rows, number, False, True)
             if row < 0:
-                return -1
+                return row
             _copy(verdicts, verdict, cache, row, VERDICT)
             cache[row + RECORD] = records[d]
             if exact:

@@ -67,20 +67,34 @@ def _loss(corpus: Corpus, dedup: DedupManifest, path: Path) -> Loss:
     return Loss(count, lost / max(1, total))
 
 
+def _largest_clusters(corpus: Corpus, dedup: DedupManifest, path: Path) -> list[tuple[int, int]]:
+    """How many documents each displaced, and its keeper. It counts for as many keepers at a time as memory holds."""
+    largest: list[tuple[int, int]] = []
+    step = dedup.settings.memory // 4
+    for first in range(0, corpus.starts[-1], step):
+        displaced = np.zeros(min(step, corpus.starts[-1] - first), np.uint32)
+        for _, _, verdicts in _verdicts(corpus, dedup, path):
+            keepers = verdicts[verdicts[:, STATE] == DUPLICATE, OTHER].astype(np.int64) - first
+            np.add.at(displaced, keepers[(keepers >= 0) & (keepers < step)], 1)
+        for start in range(0, len(displaced), PIECE):
+            piece = displaced[start : start + PIECE].astype(np.int64)
+            best = np.argsort(-piece, kind="stable")[:CLUSTERS].tolist()
+            largest = sorted(largest + [(-int(piece[i]), first + start + i) for i in best if piece[i]])[:CLUSTERS]
+    return [(-size, number) for size, number in largest]
+
+
 def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, dedup: DedupManifest, path: Path) -> None:
     starts = np.array(corpus.starts)
 
     def shard_of(number: int) -> int:
         return int(np.searchsorted(starts, number, "right")) - 1
 
-    displaced = np.memmap(path.with_name("displaced"), np.uint32, "w+", shape=corpus.starts[-1] + 1)
     for index, documents, verdicts in _verdicts(corpus, dedup, path):
         state, similarity = verdicts[:, STATE], verdicts[:, SIMILARITY].astype(np.int64)
         removed = (state != KEPT).astype(int)
         np.add.at(findings.lengths, (removed, np.log2(documents["bytes"]).astype(int)), 1)
         bins = np.minimum(similarity * SIMILARITY_BINS // MILLION, SIMILARITY_BINS - 1)
         np.add.at(findings.similarities, (removed[similarity > 0], bins[similarity > 0]), 1)
-        np.add.at(displaced, verdicts[state == DUPLICATE, OTHER], 1)
         for pairs, wanted, sign in ((findings.barely_removed, DUPLICATE, 1), (findings.barely_kept, KEPT, -1)):
             rows = np.flatnonzero((state == wanted) & (similarity > 0))
             for row in rows[np.argsort(sign * similarity[rows], kind="stable")[:PAIRS]]:
@@ -89,14 +103,9 @@ def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, de
                 pairs.append(Pair(similarity[row] / MILLION, document, keeper))
             pairs.sort(key=lambda pair: pair.similarity, reverse=sign < 0)
             del pairs[PAIRS:]
-    largest: list[tuple[int, int]] = []
-    for start in range(0, len(displaced), PIECE):
-        piece = displaced[start : start + PIECE].astype(np.int64)
-        largest += [(-int(piece[i]), start + int(i)) for i in np.argsort(-piece, kind="stable")[:CLUSTERS] if piece[i]]
-        largest = sorted(largest)[:CLUSTERS]
-    for size, number in largest:
+    for size, number in _largest_clusters(corpus, dedup, path):
         record = int(corpus.documents(shard_of(number), number, 1)["record"][0])
-        findings.clusters.append((-size, Place(download.shards[shard_of(number)], record)))
+        findings.clusters.append((size, Place(download.shards[shard_of(number)], record)))
 
 
 def collect_findings(
