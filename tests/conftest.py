@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 from huggingface_hub import snapshot_download
 
@@ -5,10 +7,14 @@ from tests.servers.hub import Hub
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """One cache for the whole run, so that kernels compile once and nothing lands in the user's."""
+def private_cache(tmp_path_factory, pytestconfig):
+    """One cache for the whole run, so that nothing lands in the user's. Compiled kernels stay for the next run."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if base.name.startswith("popen-") else base
+    (kernels := pytestconfig.rootpath / "build/kernels").mkdir(parents=True, exist_ok=True)
+    (shared / "cache").mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        (shared / "cache/kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORPUS_CACHE", str(shared / "cache"))
         for name in ("CORPUS_DIR", "RANK", "WORLD_SIZE"):
