@@ -1,23 +1,44 @@
 """Open a loader's sources, and hold them to one tokenizer."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corpus_cli.core.errors import CorpusError, UsageError
-from corpus_cli.core.files import fingerprint, locked, recall, write_bytes, write_json
+from corpus_cli.core.files import fingerprint, locked, write_bytes
 from corpus_cli.core.manifest import Vocabulary
+from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import require
 from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy
-from loader.options import Options
+from loader.options import Options, cache_errors
 from loader.source import Source
 from loader.stored.prepared import PreparedSource
-from loader.stored.token_array import Prepared, open_workspace
+from loader.stored.workspaces import Prepared, open_workspace
 
 if TYPE_CHECKING:
     from loader.streamed.source import StreamedSource
 
 Opened = dict[str, "PreparedSource | StreamedSource"]
+
+
+def _find(name: str, tokens: tuple[str | None, str | None], folder: Path, known: Vocabulary | None) -> Vocabulary:
+    try:
+        return find_vocabulary(name, *tokens, folder)
+    except CorpusError as error:
+        if known:  # Most often another tokenizer, which lacks the workspace's EOS.
+            fix = (error.fix, ", or " if error.fix else "", f"leave out tokenizer=: the workspace has {known.source}")
+            raise UsageError(error.problem, fix, file=error.file, place=error.place) from None
+        raise
+
+
+def _is_derived(folder: Path, pinned: Vocabulary) -> bool:
+    """Whether the tokenizer's copy gives the ids of a pin that has no checksum."""
+    with suppress(CorpusError):
+        found = find_vocabulary(str(copy_path(folder, pinned)), pinned.eos_token, pinned.bos_token, folder)
+        return (found.identity, found.size) == (pinned.identity, pinned.size)
+    return False
 
 
 def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
@@ -26,16 +47,17 @@ def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
     tokens = options.eos_token, options.bos_token
     if known:
         tokens = options.eos_token or known.eos_token, options.bos_token or known.bos_token
+    if name == BYTES:  # It has no file, and so needs no cache.
+        return _find(name, tokens, Path(), known)
     pin = options.tokenizers / f"{fingerprint(name, tokens)[:32]}.json"
-    with locked(pin.with_suffix(".lock")):
-        vocabulary = None if Path(name).is_absolute() else recall(pin, Vocabulary)
+    with cache_errors(options.cache_folder), locked(pin.with_suffix(".lock")):
+        vocabulary = (
+            None
+            if Path(name).is_absolute()
+            else read_receipt(pin, Vocabulary, partial(_is_derived, options.tokenizers))
+        )
         if not (vocabulary and has_copy(options.tokenizers, vocabulary)):
-            try:
-                write_json(pin, vocabulary := find_vocabulary(name, *tokens, options.tokenizers))
-            except CorpusError as error:
-                if known:  # Most often another tokenizer, which lacks the workspace's EOS.
-                    raise UsageError(f"{error}. Or leave out tokenizer=: the workspace has {known.source}") from None
-                raise
+            write_receipt(pin, vocabulary := _find(name, tokens, options.tokenizers, known))
         return vocabulary
 
 
@@ -56,9 +78,9 @@ def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Option
             raise UsageError(f"the tokenizers differ: {name} has {shown[0]}, and {other_name} has {shown[1]}; use one")
     if streams and first and vocabulary.sha256 != BYTES and not has_copy(options.tokenizers, vocabulary):
         require(has_copy(first.workspace.tokens, vocabulary), f"{name} lacks its tokenizer; run `corpus tokenize`")
-        write_bytes(
-            copy_path(options.tokenizers, vocabulary), copy_path(first.workspace.tokens, vocabulary).read_bytes()
-        )
+        with cache_errors(options.cache_folder):
+            copy = copy_path(first.workspace.tokens, vocabulary).read_bytes()
+            write_bytes(copy_path(options.tokenizers, vocabulary), copy)
     return vocabulary
 
 
@@ -80,10 +102,7 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
     cache = None
     for name, source in sources.items():
         if name in prepared:
-            seed = options.seed if options.split == "train" else None
-            opened[name] = table = PreparedSource(
-                name, prepared[name], options.context_length, options.packing, seed, options.cache_folder
-            )
+            opened[name] = table = PreparedSource(name, prepared[name], options)
             tokens = prepared[name].array.tokens
             require(
                 table.rows, f"{source.shown} is too short for one row: its {options.split} split has {tokens} tokens"

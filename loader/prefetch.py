@@ -1,76 +1,82 @@
-"""Make batches ahead in a thread, and move them to the device while training goes on."""
+"""Make batches ahead in a thread, and move them to the device."""
 
+import os
 import queue
 import threading
-from collections.abc import Generator
-from contextlib import closing
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from corpus_cli.core.tasks import advance, stopping
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.tasks import Stopped, advance, stopping
+from loader import threads
 from loader.batches import MicroBatch
 
-PATIENCE = 10.0
 T = TypeVar("T")
-Feed = Generator[tuple[MicroBatch, T], None, None]
 
 
-def _moved(batch: MicroBatch, device: torch.device, pinned: bool) -> MicroBatch:
+def to_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
+    """For CUDA the copy is queued on the current stream, from pinned memory, so the caller does not wait for the GPU.
+
+    The trainer's own thread calls this. Another thread that allocates on the GPU, or pins memory, breaks any CUDA graph
+    that is being captured at that moment.
+    """
+
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.pin_memory().to(device, non_blocking=True) if pinned else tensor.to(device)
+        if device.type != "cuda":
+            return tensor.to(device)
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        pinned.numpy()[...] = tensor.numpy()  # torch's own copy would wake its pool of threads.
+        return pinned.to(device, non_blocking=True)
 
     return {name: move(value) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 
-def ahead(feed: Feed[T], depth: int, device: torch.device | None) -> Feed[T]:
-    """The same items. An error is raised here, in its turn, and closing this ends the thread."""
-    ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    stop, has_room, stream = threading.Event(), threading.Event(), None
-    if device and device.type == "cuda":
-        # A new thread would take "cuda" for device 0, not for the caller's current one.
-        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-        stream = torch.cuda.Stream(device)
+class Prefetcher(Generic[T]):
+    """The same items, made up to `depth` ahead. An error is raised to the reader, in its turn."""
 
-    def produce() -> None:
-        ending: BaseException | None = None
+    def __init__(self, items: Iterator[T], depth: int) -> None:
+        self._depth, self._pid = depth, os.getpid()
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._stop, self._has_room = threading.Event(), threading.Event()
+        self._thread = threads.start("batches", self._produce, items)
+
+    def _produce(self, items: Iterator[T]) -> None:
+        ending: BaseException = StopIteration()
         try:
-            with stopping(stop), closing(feed):
-                for batch, position in feed:
-                    copied = None
-                    if device and stream:
-                        with torch.cuda.device(device), torch.cuda.stream(stream):
-                            batch, copied = _moved(batch, device, pinned=True), stream.record_event()
-                    elif device:
-                        batch = _moved(batch, device, pinned=False)
-                    ready.put((batch, position, copied))
-                    has_room.clear()
+            with stopping(self._stop):
+                for item in items:
+                    self._ready.put(item)
+                    self._has_room.clear()
                     advance(0)
-                    if ready.qsize() >= depth:
-                        has_room.wait()
+                    if self._ready.qsize() >= self._depth:
+                        self._has_room.wait()
                         advance(0)
+        except Stopped:
+            ending = CorpusError("the loader was closed while a loop waited for a batch", "loop again to go on")
         except BaseException as error:
             ending = error
-        ready.put(ending)
+        self._ready.put(ending)
 
-    thread = threading.Thread(target=produce, name="corpus-batches", daemon=True)
-    thread.start()
-    try:
-        while isinstance(item := ready.get(), tuple):
-            batch, position, copied = item
-            if ready.qsize() <= depth * 3 // 4:  # Waking the thread for each batch would cost more than the batch.
-                has_room.set()
-            if copied:
-                current = torch.cuda.current_stream(device)
-                current.wait_event(copied)
-                for value in batch.values():
-                    if isinstance(value, torch.Tensor):
-                        value.record_stream(current)  # Its memory must not be reused while training reads it.
-            yield batch, position
-        if item is not None:
+    def __iter__(self) -> "Prefetcher[T]":
+        return self
+
+    def __next__(self) -> T:
+        item = self._ready.get()
+        if isinstance(item, BaseException):
+            self._ready.put(item)  # For any other iterator of the same loader.
             raise item
-    finally:
-        stop.set()
-        has_room.set()
-        if thread is not threading.current_thread():
-            thread.join(PATIENCE)
+        if self._ready.qsize() <= self._depth * 3 // 4:  # Waking the thread for each batch costs more than the batch.
+            self._has_room.set()
+        return item
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which has none of its parent's threads."""
+        return os.getpid() != self._pid
+
+    def close(self) -> None:
+        self._stop.set()
+        self._has_room.set()
+        threads.join(self._thread)

@@ -8,20 +8,28 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from corpus_cli.core.errors import UsageError
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import MIB, ReadSettings, parse_size, require, require_choice
 
 StrPath = str | os.PathLike[str]
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+MAX_SIZE = 2**31 - 1  # Of a row in ids, and of a step in rows.
+MAX_WEIGHT = 1e200  # Converting it to rows must not overflow a float.
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     require(is_whole and value >= least, f"{name} must be a whole number of at least {least}, not {value!r}")
+    require(value <= most, f"{name} must be at most {most:,}, not {value!r}")
     return int(value)
 
 
 def weight_of(name: str, value: Any) -> float:
-    require(isinstance(value, Real) and 0 <= float(value) < math.inf, f"{name} must be 0 or more, not {value!r}")
+    number: Any = value if isinstance(value, Integral) else float(value) if isinstance(value, Real) else math.nan
+    if not 0 <= number <= MAX_WEIGHT:
+        raise UsageError(f"{name} must be 0 or more, up to {MAX_WEIGHT:g}, not {value!r}")
     return float(value)
 
 
@@ -29,8 +37,17 @@ def weight_of(name: str, value: Any) -> float:
 class Source:
     """A tokenized workspace, or raw text to stream: hf://, URLs, a list file, or a folder of shards.
 
-    After `max_epochs` passes the run stops, or with `on_exhausted="redistribute"` goes on without this source.
-    "repeat" has no cap by default, and the other two allow one pass.
+    Args:
+        path: A workspace's folder, or anything that `corpus download` takes, or a list of the latter.
+        weight: Its share of the mixture, relative to the other sources'.
+        on_exhausted: What follows its last pass. With "repeat" and "stop" the run ends; with "redistribute" the
+            other sources share its weight.
+        max_epochs: The passes allowed. The default is no cap for "repeat", and 1 for the other two.
+        lock: A lock file that the workspace must match.
+        text_field: Of a raw source: the field that holds the text, such as "content" or "meta.body".
+        max_bad_fraction: Of a raw source: the share of a block's records that may be unreadable.
+        max_record_size: Of a raw source: the largest record to read, in bytes or as in "256MiB".
+        allow_partial: Of a raw source: accept a Hub data set of which only the first part was converted to Parquet.
     """
 
     path: str | os.PathLike[str] | Sequence[str]

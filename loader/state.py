@@ -9,20 +9,22 @@ from msgspec import Struct
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.manifest import check_version
 
-VERSION = 1
+VERSION = 2
+ORDER_VERSIONS = (1, 2)
 
 
 class EndSeen(Exception):
-    """A streamed source has just learnt where its last pass ends, so the mixture must be dealt again."""
+    """A streamed source has just learnt where its last pass ends, so the mixture must be worked out again."""
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, omit_defaults=True):
     """The mixture as a user asked for it, in force from `step` on."""
 
     step: int
     phases: list[tuple[int, dict[str, float]]]  # From each step on, the weights in rows.
     epochs: dict[str, int]  # The sources that have a cap.
     stops: list[str]  # Those of them that end the run.
+    order_version: int = 1
 
 
 class ShuffleWindow(Struct, frozen=True):
@@ -41,6 +43,7 @@ class SourceState(Struct, frozen=True, omit_defaults=True):
     pins: dict[str, str] | None = None
     window: ShuffleWindow | None = None
     ends: dict[int, int] | None = None  # Of a streamed source: the rows in that many passes, where a cap was met.
+    window_cut: str | None = None  # How a streamed source is cut into windows. States of version 1 mean "files".
 
 
 class State(Struct, frozen=True):
@@ -52,7 +55,8 @@ class State(Struct, frozen=True):
 
 
 def dump(state: State) -> dict[str, Any]:
-    """Fixed keys with plain values. torch's distributed checkpoint loads only the keys that it is shown beforehand."""
+    """Fixed keys with plain values. torch's distributed checkpoint loads only the keys that it is shown beforehand,
+    and fails on one that the checkpoint lacks. So anything new goes inside `sources` or `plans`."""
     fields = msgspec.to_builtins(state, str_keys=True)
     nested = {name: msgspec.json.encode(fields[name], order="sorted").decode() for name in ("sources", "plans")}
     return {"version": state.version, "step": state.step, **state.settings, **nested}
@@ -65,6 +69,9 @@ def parse(saved: Mapping[str, Any]) -> State:
         fields |= {name: msgspec.json.decode(saved[name]) for name in ("sources", "plans")}
         settings = {name: value for name, value in saved.items() if name not in fields}
         state = msgspec.convert(fields | {"settings": settings}, State, str_keys=True)
+        check_version(
+            "the loader state's order", max((plan.order_version for plan in state.plans), default=0), ORDER_VERSIONS[-1]
+        )
         if state.step >= 0 and state.plans:
             return state
     except (KeyError, TypeError, msgspec.DecodeError):

@@ -5,35 +5,77 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from corpus_cli.core.errors import UsageError
+from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.settings import ENGINES, Network, parse_size, require, require_choice
 from loader import state as states
 from loader.batches import BatchFormat, MicroBatch
 from loader.opening import open_sources
-from loader.options import Options
+from loader.options import Options, flags_as_arguments
 from loader.order import provenance
+from loader.order.ranks import Ranks
 from loader.order.sequence import Order, Phases, ValidationOrder, make_plan
 from loader.order.share import Share
-from loader.prefetch import Feed, ahead
-from loader.source import Source, StrPath, whole_number
-from loader.stored.token_array import SPLITS
+from loader.prefetch import Prefetcher, to_device
+from loader.source import MAX_SIZE, Source, StrPath, whole_number
+from loader.stored.workspaces import SPLITS
 
-MAX_LOOKAHEAD = 16_384  # That are located at a time.
-MAX_LOOKAHEAD_WITH_SPANS = 512  # Where each is also copied, or has its documents looked up.
+MAX_LOOKAHEAD = 16_384  # Rows that are located at a time.
+MAX_LOOKAHEAD_WITH_SPANS = 512  # Finding document borders, or copying streamed rows, costs more than locating.
 TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
 _Position = tuple[int, int, dict[str, states.SourceState]]
+_Feed = Iterator[tuple[MicroBatch, _Position]]
+_NO_DATALOADER = "a TokenLoader makes its own batches and shares them among ranks; loop over it, with no DataLoader"
 
 
 class TokenLoader:
-    """An iterable of batches, the same on any number of GPUs. docs/loader.md describes each argument."""
+    """An iterable of batches, the same on any number of GPUs. A batch is a dict with `input_ids` and `labels`.
 
+    Args:
+        sources: A path, a `Source`, or a dict of them by name. A lone source is named "data".
+        context_length: Tokens in a row.
+        global_batch_size: Rows in a step, over all ranks.
+        seed: With a source's name, it keys the shuffle of each pass.
+        micro_batch_size: Rows in a batch. It must divide a rank's share of a step, which is the default.
+        rank: This process's data-parallel rank. By default that of the process group, else the launcher's.
+        world_size: The number of data-parallel ranks, found in the same way.
+        packing: "concat" cuts the documents every `context_length` tokens; "best_fit" keeps them whole, and pads.
+        steps: The step to stop before. By default the run ends only at a source's cap.
+        device: Where batches are put. With any device, a thread makes them ahead.
+        split: "train", or "validation" for one pass in stored order on each loop.
+        drop_last: Of the validation split: drop the last, partial step instead of padding it.
+        lock: A lock file that the lone workspace must match.
+        skip: Steps to leave out, as in [(1000, 1010)] for 1000 to 1009. The others keep their numbers and rows.
+        phases: New weights from a step on, as in {9000: {"web": 0.3}}.
+        weights_in: Whether weights are shares of "tokens" or of "documents".
+        shift_labels: Whether a label is the next token. Give False to a model that shifts labels itself.
+        position_ids: Add `position_ids`, which start from 0 with each row and each document.
+        document_ids: Add `document_ids`: 0, 1, 2... within each row, and -1 on padding.
+        cu_seqlens: Add `cu_seqlens` and `max_seqlen`, for attention over sequences of different lengths.
+        mask_across_documents: Make a label -100 where it would be the first token of another document.
+        contiguous: With False, `input_ids` and `labels` may be views of one tensor, which is faster.
+        tokenizer: For raw sources: a Hub name, a tokenizer.json, a folder or "bytes". By default, the workspaces'.
+        eos_token: The token that ends a document, if the tokenizer's configs name none or another.
+        bos_token: A token to put before each document.
+        engine: What tokenizes raw sources: "tokenizers" or "gigatoken".
+        cache_dir: For streamed blocks and large packing indexes. By default $CORPUS_CACHE, else ~/.cache/corpus.
+        cache_limit: The most that streamed blocks may take, in bytes or as in "50GiB".
+        block_size: The text in one block of a raw Parquet file. It is part of the order.
+        shuffle_window: The blocks of a raw source whose rows are shuffled together. It is part of the order.
+        prefetch: The windows of blocks to build ahead.
+        retries: Tries after a network fault, counted since the last progress.
+        timeout: Seconds to wait for a silent server.
+        order_version: 2 carries rounding across changes of weights, and 1 does not. By default a new run takes 2,
+            and a resumed one its state's.
+    """
+
+    @flags_as_arguments()
     def __init__(
         self,
         sources: StrPath | Source | Mapping[str, StrPath | Source],
@@ -70,15 +112,21 @@ class TokenLoader:
         prefetch: int = 1,
         retries: int = Network().retries,
         timeout: float = Network().timeout,
+        order_version: int | None = None,
     ) -> None:
-        self.context_length = whole_number("context_length", context_length)
-        self._share = Share.of(global_batch_size, micro_batch_size, rank, world_size, steps, skip)
+        self.context_length = whole_number("context_length", context_length, 1, MAX_SIZE)
+        self._ranks = Ranks.of(rank, world_size)
+        self._share = Share.of(global_batch_size, micro_batch_size, self._ranks.rank, self._ranks.size, steps, skip)
         self.global_batch_size, self.micro_batch_size = self._share.batch_size, self._share.micro_batch_size
         self.rank, self.world_size, self.accumulation_steps = self._share.rank, self._share.ranks, self._share.batches
         require_choice("packing", packing, ("concat", "best_fit"))
         require_choice("weights_in", weights_in, ("tokens", "documents"))
         require_choice("split", split, SPLITS)
         require_choice("engine", engine, ENGINES)
+        if order_version is not None:
+            order_version = whole_number("order_version", order_version, 1, states.ORDER_VERSIONS[-1])
+        fits = not cu_seqlens or self.micro_batch_size * self.context_length <= MAX_SIZE
+        require(fits, "cu_seqlens is int32, and a batch has more tokens than that holds; lower micro_batch_size")
         require(isinstance(tokenizer, str | os.PathLike | None), "tokenizer must be a Hub name, a path, or 'bytes'")
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "cuda":
@@ -97,9 +145,11 @@ class TokenLoader:
         self.vocab_size, self.eos_id = vocabulary.size, vocabulary.eos_id
         plan = make_plan(named, opened, phases or {}, weights_in, self.context_length)
         if split == "train":
-            self._order = Order(opened, plan, self.global_batch_size)
+            self._order = Order(opened, plan, self.global_batch_size, order_version)
         else:
-            self._order = ValidationOrder(opened, plan, self.global_batch_size, self.context_length + 1, drop_last)
+            self._order = ValidationOrder(
+                opened, plan, self.global_batch_size, order_version, self.context_length + 1, drop_last
+            )
         require(
             self._order.steps != 0, "the data is too short for one batch; lower global_batch_size or context_length"
         )
@@ -118,7 +168,8 @@ class TokenLoader:
             "split": split,
             "tokenizer": vocabulary.identity[:32],
         }
-        self._feed: Feed[_Position] | None = None
+        self._feed: _Feed | None = None
+        self._prefetcher: Prefetcher | None = None
         self._loop: object = None  # Marks the newest iterator, until it ends.
         self._position: _Position = (0, 0, self._order.source_states(0))
         self._batches, self._first_wait, self._waited = 0, 0.0, 0.0
@@ -132,28 +183,39 @@ class TokenLoader:
         """The batches that this rank gets in the whole run."""
         count = self._share.count(self._order.steps)
         if count is None:
-            raise TypeError("this TokenLoader has no known end; give it steps=")
+            raise TypeError(
+                f"this TokenLoader has no known end; give it steps=. If a DataLoader asks: {_NO_DATALOADER}"
+            )
         return count * self.accumulation_steps
 
     def __bool__(self) -> bool:
         return True
 
+    def __getitem__(self, index: object) -> NoReturn:
+        raise UsageError(f"{_NO_DATALOADER}. To go to a step, call seek(step)")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a TokenLoader cannot be pickled; save its state_dict(). For workers: {_NO_DATALOADER}")
+
     def __iter__(self) -> Iterator[MicroBatch]:
         """Goes on from where the loader stands. The validation split starts over each time."""
-        require(
-            not torch.utils.data.get_worker_info(), "each worker would repeat the data; use no DataLoader around it"
-        )
+        require(not torch.utils.data.get_worker_info(), f"each worker would repeat the data: {_NO_DATALOADER}")
         restarts = isinstance(self._order, ValidationOrder)
         if restarts and self._loop:
             self.seek(0)
         self._loop = loop = object()
+        is_confirmed = False
         try:
             while True:
                 started = time.perf_counter()
+                is_confirmed = is_confirmed or self._ranks.confirm()
+                if self._prefetcher and self._prefetcher.is_inherited:
+                    self._restart()
                 item = next(self._feed or self._start(), None)
                 if item is None:
                     return
-                batch, self._position = item
+                batch = to_device(item[0], self._device) if self._device else item[0]
+                self._position = item[1]
                 if self._batches:
                     self._waited += time.perf_counter() - started
                 else:
@@ -167,21 +229,23 @@ class TokenLoader:
                 if restarts:
                     self.seek(0)
 
-    def _start(self) -> Feed[_Position]:
+    def _start(self) -> _Feed:
         self._feed = self._produce(self._position)
         if self._device or self._order.streamed:
             depth = max(2, min(256, TOKENS_AHEAD // (self.micro_batch_size * self.context_length)))
-            self._feed = ahead(self._feed, depth, self._device)
+            self._feed = self._prefetcher = Prefetcher(self._feed, depth)
             atexit.register(self.close)
         return self._feed
 
-    def _produce(self, position: _Position) -> Feed[_Position]:
+    def _produce(self, position: _Position) -> _Feed:
         order, share, count = self._order, self._share, 1
         step, served, sources = position
         micro_batches = share.batches
         most_rows = MAX_LOOKAHEAD_WITH_SPANS if self._format.needs_spans or order.streamed else MAX_LOOKAHEAD
         while steps := share.steps_from(step, count, order.steps):
-            # A stream must not wait for a window that the trainer does not need yet.
+            order.check_step(steps.start + 1)
+            steps = steps[: order.max_steps - steps.start]
+            # A streamed source must not wait for a window that the trainer does not need yet.
             if len(steps) > 1 and not order.stays_in_windows(sources, steps.stop):
                 count = len(steps) // 2
                 continue
@@ -189,7 +253,7 @@ class TokenLoader:
                 rows = order.read(share.rows(steps), self._format.needs_spans)
                 order.follow(steps[-1] + 1)
             except states.EndSeen:
-                order.deal()
+                order.rebuild_mixture()
                 continue
             after = order.source_states(steps[-1] + 1)
             for index, batch in enumerate(self._format.batches(rows)):
@@ -201,37 +265,55 @@ class TokenLoader:
             count = min(4 * count, max(1, most_rows * share.ranks // share.batch_size))
 
     def close(self) -> None:
-        """Stop the background work and let go of cached blocks. Leaving a `for` loop does this too."""
-        if feed := self._feed:
-            self._feed = None
-            feed.close()
+        """End the background threads and let go of cached blocks. Leaving a `for` loop does this too."""
+        prefetcher, streamed = self._prefetcher, self._order.streamed.values()
+        is_inherited = prefetcher and prefetcher.is_inherited
+        if is_inherited and streamed:
+            return  # The blocks are the parent's, and its threads may have held any lock at the fork.
+        self._feed = self._prefetcher = None
+        for source in streamed:
+            source.stop()
+        if prefetcher and not is_inherited:
+            prefetcher.close()
             atexit.unregister(self.close)
-        for source in self._order.streamed.values():
+        for source in streamed:
             source.close()
+
+    def _restart(self) -> None:
+        """Drop what was made ahead, so that the next batch is made from `_position`."""
+        self.close()
+        if self._prefetcher:
+            raise CorpusError(
+                "this process was forked while the loader was streaming, and has none of its threads",
+                "make a loader in the child and give it this one's state_dict(), or call close() before the fork",
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The whole steps consumed, the same on every rank. A step that was begun is served again on resuming."""
         step, _, sources = self._position
-        return states.dump(states.State(states.VERSION, step, self._settings, sources, self._order.plans))
+        # A run that keeps the first order can go back to a release that knows no other.
+        version = states.VERSION if any(plan.order_version > 1 for plan in self._order.plans) else 1
+        return states.dump(states.State(version, step, self._settings, sources, self._order.plans))
 
     def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
         """Go on from a state. `remix=True` accepts other weights, phases, caps or sources from its step on."""
         saved = states.parse(state)
         if faults := states.differences(saved.settings, self._settings):
             raise UsageError(f"the state is from another run: {'; '.join(faults)}")
-        self.close()
+        self._restart()
         self._order.resume(saved, remix)
         self.seek(saved.step)
 
     def _check_step(self, step: int, needs: int) -> int:
         step, end = whole_number("step", step, 0), self._order.steps
         require(end is None or step + needs <= end, f"there is no step {step:,}: the data ends after {end} steps")
+        self._order.check_step(step + needs)
         return step
 
     def seek(self, step: int) -> None:
         """Make `step` the next one, in constant time. A streamed source can go only where it has been."""
         step = self._check_step(step, 0)
-        self.close()
+        self._restart()
         self._position = (step, 0, self._order.source_states(step))
 
     def plan(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
@@ -243,13 +325,14 @@ class TokenLoader:
         ]
         require(ends, "this TokenLoader has no end; call plan(steps)")
         require(not isinstance(self._order, ValidationOrder), "the validation split has no plan: it is read once")
+        self._order.check_step(min(ends))
         return provenance.plan(self._order, min(ends), self.context_length)
 
     def provenance(self, step: int) -> list[dict[str, Any]]:
         """Each stretch of a document in the step's global batch: row, start, tokens, source, url, record, document."""
         step = self._check_step(step, 1)
         if self._order.streamed:
-            self.close()
+            self._restart()
             self._order.source_states(step + 1)  # It refuses a step that is unseen.
         try:
             return provenance.provenance(self._order, step, self.context_length)

@@ -1,4 +1,4 @@
-"""The map-style loader: every window of one array, and a torch DataLoader over them."""
+"""The map-style loader: every window of a run of ids, and a torch DataLoader over them."""
 
 import operator
 import os
@@ -16,7 +16,7 @@ from loader.batches import widen
 from loader.permutation import key_of, permute
 from loader.source import StrPath, whole_number
 from loader.stored.rows import ConcatRows, count_windows
-from loader.stored.token_array import open_workspace
+from loader.stored.workspaces import open_workspace
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 CHUNK = 16_384  # Windows that are shuffled and located at a time.
@@ -40,7 +40,16 @@ def _collate(batch: _Gathered) -> Pair:
 
 
 class SlidingWindowDataset(Dataset[Pair]):
-    """Windows of `context_length` ids and their targets, from a tokenized workspace or a 1-D array of ids."""
+    """Windows of `context_length` ids and their targets, from a tokenized workspace or a 1-D array of ids.
+
+    Args:
+        data: A workspace's folder, whose shards are read as one run of ids, or a 1-D array of ids.
+        context_length: Ids in a window. Its targets are the same ids moved on by one.
+        stride: Ids from the start of one window to that of the next. By default windows do not overlap.
+        split: Of a workspace: "train" or "validation".
+        lock: A lock file that the workspace must match.
+        contiguous: With False, inputs and targets are views of one tensor, which is faster.
+    """
 
     def __init__(
         self,
@@ -66,12 +75,25 @@ class SlidingWindowDataset(Dataset[Pair]):
         else:
             ids = data if isinstance(data, np.memmap) else np.asarray(data)
             require(ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "data must be a 1-D array of integers")
+            require(ids.size, "data holds no ids; pass a workspace, or an array of more than context_length ids")
             require(split == "train" and lock is None, "split and lock apply to a workspace, not to an array")
             self.name, self._ids, self.token_count, self._dtype = "the array", ids, len(ids), ids.dtype
 
     @staticmethod
-    def count_windows(N: int, T: int, stride: int | None = None) -> int:
-        return count_windows(N, whole_number("T", T), T if stride is None else whole_number("stride", stride))
+    def count_windows(
+        N: int | None = None,
+        T: int | None = None,
+        stride: int | None = None,
+        *,
+        num_ids: int | None = None,
+        context_length: int | None = None,
+    ) -> int:
+        """The windows of `context_length` ids, one every `stride`, in `num_ids` ids. N and T are their short names."""
+        is_clear = (N is None) != (num_ids is None) and (T is None) != (context_length is None)
+        require(is_clear, "count_windows takes num_ids (or N) and context_length (or T), once each")
+        ids = whole_number("num_ids", num_ids if N is None else N, 0)
+        length = whole_number("context_length", context_length if T is None else T)
+        return count_windows(ids, length, length if stride is None else whole_number("stride", stride))
 
     def __len__(self) -> int:
         return count_windows(self.token_count, self.context_length, self.stride)
@@ -80,10 +102,10 @@ class SlidingWindowDataset(Dataset[Pair]):
         return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int] | np.ndarray) -> _Gathered:
-        chosen, count = np.asarray(indices, np.int64), len(self)
-        if chosen.min() < -count or chosen.max() >= count:
+        chosen, count = np.asarray(indices), len(self)
+        if int(chosen.min()) < -count or int(chosen.max()) >= count:  # Before the cast, which could wrap around.
             raise IndexError(f"there are only {count:,} windows")
-        return _Gathered(next(self.gather(chosen % count, len(chosen))))
+        return _Gathered(next(self.gather(chosen.astype(np.int64) % count, len(chosen))))
 
     def gather(self, indices: np.ndarray, batch_size: int) -> Iterator[Pair]:
         """These windows in batches. They are located together, and each batch is then one copy."""
@@ -159,7 +181,14 @@ def make_dataloader(
 ) -> DataLoader[Pair]:
     """A DataLoader of (inputs, targets), in the order that `base_seed + epoch` gives.
 
-    `shuffle` and `drop_last` default to True, but to False for the validation split. Other arguments are passed on.
+    Args:
+        dataset: The windows to serve.
+        batch_size: Windows in a batch.
+        base_seed: With `epoch`, it keys the shuffle.
+        epoch: The pass. Make a DataLoader for each.
+        shuffle: By default True, but False for the validation split.
+        drop_last: Whether to drop a last, smaller batch. It has the same default.
+        **arguments: Passed on to torch's DataLoader, such as `sampler`, `num_workers` or `pin_memory`.
     """
     require(isinstance(dataset, SlidingWindowDataset), "dataset must be a SlidingWindowDataset")
     batch_size, is_train = whole_number("batch_size", batch_size), dataset.split == "train"

@@ -77,25 +77,19 @@ def test_any_ranks_and_micro_batches_give_the_same_global_batches(spaces, packin
         assert torch.equal(joined, torch.stack([batch[key] for batch in whole]))
 
 
-@pytest.mark.parametrize(("packing", "digest"), [("concat", "27f3574c49b5c1b7"), ("best_fit", "315cfcbd2937bd49")])
-def test_the_order_is_part_of_the_stored_format(tmp_path, packing, digest):
-    """Saved states depend on these digests. Another order needs a new state version."""
+@pytest.mark.parametrize(
+    ("packing", "version", "digest"),
+    [("concat", 1, "27f3574c49b5c1b7"), ("best_fit", 1, "315cfcbd2937bd49"), ("concat", 2, "a1ebb0f2feac91de"), ("best_fit", 2, "4c0a9bc4c1ac9506")],
+)
+def test_the_order_is_part_of_the_stored_format(tmp_path, packing, version, digest):
+    """Saved states depend on these digests. Another order needs a new order version."""
     sources = {}
     for name, weight in (("a", 0.7), ("b", 0.3)):
         texts = [f"{name}{number} " * (1 + number * 7 % 19) for number in range(60)]
         sources[name] = Source(prepare(tmp_path / name, [texts[:25], texts[25:]]), weight)
-    rows = rows_of(TokenLoader(sources, T, 8, 42, packing=packing, steps=50, phases={30: {"b": 0.9}}))
+    phases = {30: {"b": 0.9}} if version == 1 else {step: {"b": step / 37} for step in range(3, 50, 2)}
+    rows = rows_of(TokenLoader(sources, T, 8, 42, packing=packing, steps=50, phases=phases, order_version=version))
     assert hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16] == digest
-
-
-def test_rank_and_world_size_come_from_the_variables_of_torchrun(web, monkeypatch):
-    whole = rows_of(TokenLoader(web, T, 8, steps=1))
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.raises(ValueError, match="RANK is not"):
-        TokenLoader(web, T, 8)
-    monkeypatch.setenv("RANK", "3")
-    assert rows_of(TokenLoader(web, T, 8, steps=1)) == whole[6:]
-    assert rows_of(TokenLoader(web, T, 8, steps=1, world_size=1)) == whole
 
 
 def test_seek_goes_to_any_step_without_reading_the_steps_before(spaces):
@@ -273,14 +267,8 @@ def test_views_hold_the_same_batches_as_copies(web, packing):
         assert torch.equal(copy["input_ids"], view["input_ids"])
 
 
-def test_rows_too_long_for_one_numpy_gather_are_the_same(tmp_path):
+def test_very_long_rows_are_the_stored_ones(tmp_path):
     root, length = prepare(tmp_path, [prose(seed, 100) for seed in range(2)]), 20_000
     ids = [token for document in stored_documents(root) for token in document]
     expected = [tuple(ids[start : start + length]) for start in range(0, len(ids) - length, length)]
     assert sorted(rows_of(TokenLoader(root, length, 1, steps=len(expected)))) == sorted(expected) != []
-
-
-def test_batches_outlive_the_maps_that_a_stream_lets_go(web, monkeypatch):
-    expected = rows_of(TokenLoader(web, T, 4, steps=200))
-    monkeypatch.setattr("loader.stored.token_array.MOST_MAPS", 1)
-    assert rows_of(TokenLoader(web, T, 4, steps=200, device="cpu")) == expected

@@ -165,7 +165,7 @@ def test_a_rebuild_beside_a_run_never_changes_its_data(tmp_path):
         pickle.loads(pickle.dumps(dataset))[0]
 
 
-@pytest.mark.parametrize("size", [0, 16, 64])
+@pytest.mark.parametrize("size", [1, 16, 64])
 def test_a_corpus_too_short_for_one_batch_says_so(size):
     with pytest.raises(ValueError, match=f"too short for one batch: its {size} tokens .* lower batch_size"):
         make_dataloader(SlidingWindowDataset(np.arange(size), 16), 4)

@@ -1,5 +1,6 @@
 """The errors that users see. Each names the file, the place in it, the problem and the fix."""
 
+import shlex
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass
@@ -12,19 +13,22 @@ class Flag:
     """A setting that a message names. The command line and the loader spell it differently."""
 
     name: str
+    value: str | None = None  # One to give it. `spell` then gets it as a second argument.
 
 
 Words = str | Flag | tuple["Words", ...]
 
 
-def as_flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def as_flag(name: str, *values: str) -> str:
+    return shlex.join(["--" + name.replace("_", "-"), *values])
 
 
-def spelt(words: Words, spell: Callable[[str], str] = as_flag) -> str:
+def spelt(words: Words, spell: Callable[..., str] = as_flag) -> str:
     if isinstance(words, tuple):
         return "".join(spelt(part, spell) for part in words)
-    return spell(words.name) if isinstance(words, Flag) else words
+    if isinstance(words, Flag):
+        return spell(words.name) if words.value is None else spell(words.name, words.value)
+    return words
 
 
 class CorpusError(Exception):
@@ -52,7 +56,7 @@ class CorpusError(Exception):
         """The same error, naming this file unless it names one already."""
         return self._with(file=self.file or str(file))
 
-    def worded(self, spell: Callable[[str], str]) -> Self:
+    def worded(self, spell: Callable[..., str]) -> Self:
         """The same error, with each flag as `spell` writes its name."""
         return self._with(problem=spelt(self.problem, spell), fix=spelt(self.fix, spell))
 

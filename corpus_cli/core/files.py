@@ -11,6 +11,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
+from corpus_cli.core.errors import CorpusError
+
 T = TypeVar("T")
 CHUNK = 1 << 20
 SCRATCH_PATTERN = ".*.scratch"
@@ -110,13 +112,20 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        owner = os.getpid()
         try:
             yield
         finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough: a forked child holds the same open file.
+            # A forked child holds the same open file. So closing is not enough, and the child must not unlock it.
+            if os.getpid() == owner:
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def user_cache() -> Path:
     """Where things that can be rebuilt are kept between runs."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "corpus")
-    return Path(os.environ.get("CORPUS_CACHE") or default)
+    if named := os.environ.get("CORPUS_CACHE"):
+        return Path(named)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "corpus")
+    except RuntimeError:
+        raise CorpusError("this user has no home folder to keep a cache in", "set CORPUS_CACHE to a folder") from None

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct, field
 
-from corpus_cli.core.errors import UsageError, suggestion
+from corpus_cli.core.errors import Flag, UsageError, Words, suggestion
 
 T = TypeVar("T")
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -29,7 +29,7 @@ def format_size(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
-def require(condition: object, message: str) -> None:
+def require(condition: object, message: Words) -> None:
     if not condition:
         raise UsageError(message)
 
@@ -59,9 +59,9 @@ class ReadSettings(Settings, frozen=True):
     max_record_size: int = always(256 * MIB)
 
     def __post_init__(self) -> None:
-        require(all(self.text_field.split(".")), "--text-field must name a field, such as text or meta.body")
-        require(0 <= self.max_bad_fraction <= 1, "--max-bad-fraction must be from 0 to 1 (0.05 means 5%)")
-        require(0 < self.max_record_size < 2 * GIB, "--max-record-size must be above 0 and under 2GiB")
+        require(all(self.text_field.split(".")), (Flag("text_field"), " must name a field, such as text or meta.body"))
+        require(0 <= self.max_bad_fraction <= 1, (Flag("max_bad_fraction"), " must be from 0 to 1 (0.05 means 5%)"))
+        require(0 < self.max_record_size < 2 * GIB, (Flag("max_record_size"), " must be above 0 and under 2GiB"))
 
 
 class Network(Settings, frozen=True):
@@ -72,8 +72,8 @@ class Network(Settings, frozen=True):
     checkpoint_bytes: int = 8 * MIB
 
     def __post_init__(self) -> None:
-        require(self.retries >= 0, "--retries cannot be negative")
-        require(0 < self.timeout <= 86_400, "--timeout must be a number of seconds, above 0 and up to a day")
+        require(self.retries >= 0, (Flag("retries"), " cannot be negative"))
+        require(0 < self.timeout <= 86_400, (Flag("timeout"), " must be a number of seconds, above 0 and up to a day"))
         require(self.checkpoint_bytes > 0, "checkpoint_bytes must be above 0")
 
 

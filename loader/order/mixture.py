@@ -1,15 +1,17 @@
 """Which source each row of the global sequence comes from. It is part of the stored format.
 
-The weights become whole shares of a block by largest remainder, and a block spreads each share evenly. So any run of
-rows follows the weights closely, and any row is located by arithmetic.
+1. The weights become whole shares of a block of rows, by largest remainder.
+2. Within a block, row k of a source is due at time (k + 1/2 - owed) / share, and rows are served as they fall due. So
+   any run of rows follows the weights closely, and any row is located by arithmetic.
+3. A change of weights starts a new block. In order version 2, `owed` is what the unfinished blocks before have left a
+   source short of its weight, in rows. In version 1 it is 0, so frequent changes starve a small source.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from fractions import Fraction
+from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, inf
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,51 +19,94 @@ from corpus_cli.core.errors import UsageError
 from loader.state import Plan
 
 BLOCK = 60_000  # Rows. Weights with four decimals, and thirds, divide it exactly.
+MAX_ROWS = 2**63 - 1  # Rows are numbered in int64.
 
 
-def apportion(weights: dict[str, float], names: list[str]) -> tuple[int, ...]:
-    total = sum(map(Fraction, weights.values()))
-    exact = [Fraction(weights.get(name, 0)) * BLOCK / total for name in names]
-    shares = [int(share) for share in exact]
-    for index in sorted(range(len(names)), key=lambda i: shares[i] - exact[i])[: BLOCK - sum(shares)]:
+def apportion(weights: dict[str, float], names: list[str]) -> list[int]:
+    """Each name's rows in a block. It works in integers, so that no rounding of floats decides a row."""
+    ratios = [float(weights.get(name, 0)).as_integer_ratio() for name in names]
+    scale = max(denominator for _, denominator in ratios)  # Each is a power of two.
+    exact = [numerator * (scale // denominator) for numerator, denominator in ratios]
+    total = sum(exact)
+    shares, rests = [part * BLOCK // total for part in exact], [part * BLOCK % total for part in exact]
+    for index in sorted(range(len(names)), key=lambda i: -rests[i])[: BLOCK - sum(shares)]:
         shares[index] += 1
     if starved := [name for name, share in zip(names, shares) if weights.get(name) and not share]:
         raise UsageError(f"the weight of {starved[0]!r} is under 1 row in {BLOCK:,}; raise it, or make it 0")
-    common = gcd(*shares)
-    return tuple(share // common for share in shares)
+    return shares
+
+
+@dataclass(eq=False)
+class _Segment:
+    """Rows from `start` on that repeat one block. Each array has an entry for each source."""
+
+    start: int
+    shares: np.ndarray  # In lowest terms, so a block may be shorter than BLOCK.
+    taken: np.ndarray  # The rows that it gave before.
+    owed: np.ndarray  # In rows / BLOCK.
+    carries: bool  # Whether `owed` is served here, or only kept for later.
+
+    def __post_init__(self) -> None:
+        self.period = int(self.shares.sum())
+        self._offsets = 0.5 - self.owed * self.carries / BLOCK
+        self._divisors = np.maximum(self.shares, 1)
+
+    def due(self, numbers: np.ndarray, sources: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return (numbers + self._offsets[sources]) / self._divisors[sources]
+
+    def _due_before(self, time: float) -> np.ndarray:
+        counts = np.ceil(time * self.shares - self._offsets).astype(np.int64)
+        counts += self.due(counts) < time  # The product may round the other way than the quotient.
+        counts -= self.due(counts - 1) >= time
+        return np.minimum(np.maximum(counts, 0), self.shares)
+
+    def counts(self, rows: int) -> np.ndarray:
+        """What each source gives of a block's first rows: a close guess, then one row at a time. It sorts nothing."""
+        if not rows:
+            return np.zeros_like(self.shares)
+        counts = self._due_before(rows / self.period)
+        excess = int(counts.sum()) - rows
+        for _ in range(-excess):
+            counts[np.where(counts < self.shares, self.due(counts), inf).argmin()] += 1
+        for _ in range(excess):  # Of rows that are due together, the last source's comes last.
+            counts[-1 - np.where(counts > 0, self.due(counts - 1), -inf)[::-1].argmax()] -= 1
+        return counts
+
+    def taken_at(self, row: int) -> np.ndarray:
+        blocks, rest = divmod(row - self.start, self.period)
+        return self.taken + blocks * self.shares + self.counts(rest)
+
+    def row_of(self, source: int, number: int) -> int:
+        blocks, rest = divmod(number - int(self.taken[source]), int(self.shares[source]))
+        times = self.due(np.full_like(self.shares, rest))
+        counts = self._due_before(times[source])
+        ties = (self.due(counts) == times[source]) & (counts < self.shares)
+        return self.start + blocks * self.period + int(counts.sum() + ties[:source].sum())
+
+    def followed_by(self, row: int, shares: np.ndarray, version: int, carries: bool) -> "_Segment":
+        blocks, rest = divmod(row - self.start, self.period)
+        counts = self.counts(rest)
+        owed = self.owed + rest * self.shares * (BLOCK // self.period) - counts * BLOCK
+        return _Segment(row, shares, self.taken + blocks * self.shares + counts, owed * (version > 1), carries)
 
 
 @lru_cache(maxsize=8)
-def _deal(shares: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    """One block: each row's source, how many of that source come before it, and each source's rows."""
-    sources = np.arange(len(shares)).repeat(shares)
-    before = np.concatenate([np.arange(share) for share in shares])
-    order = np.argsort((before + 0.5) / np.array(shares)[sources], kind="stable")
-    return sources[order], before[order], np.split(order.argsort(), np.cumsum(shares)[:-1])
+def _interleave(segment: _Segment, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """For a block's first rows: each one's source, and how many of that source come before it."""
+    counts = segment.counts(rows)
+    sources = np.arange(len(counts)).repeat(counts)
+    before = np.arange(rows) - (counts.cumsum() - counts)[sources]
+    order = np.argsort(segment.due(before, sources), kind="stable")
+    return sources[order], before[order]
 
 
-class _Segment(NamedTuple):
-    """Rows from `start` on that are dealt with the same shares. `taken` is what each source gave before."""
-
-    start: int
-    taken: np.ndarray
-    shares: tuple[int, ...]
-
-    def taken_at(self, row: int) -> np.ndarray:
-        blocks, rest = divmod(row - self.start, sum(self.shares))
-        begun = [rows.searchsorted(rest) for rows in _deal(self.shares)[2]] if rest else 0
-        return self.taken + blocks * np.array(self.shares) + begun
-
-    def row_of(self, source: int, number: int) -> int:
-        blocks, rest = divmod(number - int(self.taken[source]), self.shares[source])
-        return self.start + blocks * sum(self.shares) + int(_deal(self.shares)[2][source][rest])
-
-
-def _phases(plans: list[Plan]) -> Iterator[tuple[Plan, dict[str, float], int, float]]:
-    for plan, plan_end in zip(plans, [plan.step for plan in plans[1:]] + [inf]):
-        for (step, weights), end in zip(plan.phases, [step for step, _ in plan.phases[1:]] + [inf]):
-            if max(step, plan.step) < min(end, plan_end):
-                yield plan, weights, max(step, plan.step), min(end, plan_end)
+def _phases(plans: list[Plan], batch_size: int) -> Iterator[tuple[Plan, dict[str, float], int, int]]:
+    """Each set of weights that comes into force, with the rows at which it starts and stops."""
+    for plan, plan_end in zip(plans, [plan.step for plan in plans[1:]] + [MAX_ROWS]):
+        for (step, weights), end in zip(plan.phases, [step for step, _ in plan.phases[1:]] + [MAX_ROWS]):
+            start, stop = max(step, plan.step) * batch_size, min(min(end, plan_end) * batch_size, MAX_ROWS)
+            if start < stop:
+                yield plan, weights, start, stop
 
 
 class Mixture:
@@ -73,30 +118,44 @@ class Mixture:
         self._segments: list[_Segment] = []
         self._starts: list[int] = []
         spent: set[tuple[int, str]] = set()
-        for plan, weights, first, last in _phases(plans):
-            row = first * batch_size
+        first_weights, has_changed = None, False
+        for plan, weights, row, stop in _phases(plans, batch_size):
+            # Until the weights first change, a cap starts its block afresh, so that the two versions agree.
+            first_weights = first_weights or weights
+            has_changed = has_changed or weights != first_weights
             while self.end is None:
                 active = {name: weight for name, weight in weights.items() if weight and (plan.step, name) not in spent}
                 if not active:
                     self.end = row
                     return
-                segment = self._continue(row, apportion(active, self.names))
-                # A cap takes effect at the row that would pass it, so that it can be learnt that late.
-                taken, passing = segment.taken_at(row), []
-                for index, name in enumerate(self.names):
-                    if name in active and name in plan.epochs and (rows := rows_in(name, plan.epochs[name])):
-                        passing.append((segment.row_of(index, max(rows, int(taken[index]))), name))
-                if not passing or min(passing)[0] >= last * batch_size:
+                segment = self._continue(row, apportion(active, self.names), plan.order_version, has_changed)
+                caps = {name: rows_in(name, epochs) for name, epochs in plan.epochs.items() if name in active}
+                if not (passing := self._passing(segment, caps, row, stop)):
                     break
                 row, name = min(passing)
                 spent.add((plan.step, name))
                 if name in plan.stops:
                     self.end = row
 
-    def _continue(self, row: int, shares: tuple[int, ...]) -> _Segment:
-        if not self._segments or self._segments[-1].shares != shares:
-            taken = self._segments[-1].taken_at(row) if self._segments else np.zeros(len(shares), np.int64)
-            self._segments.append(_Segment(row, taken, shares))
+    def _passing(self, segment: _Segment, caps: dict[str, int | None], start: int, stop: int) -> list[tuple[int, str]]:
+        """The rows that would pass a cap. A cap takes effect only there, so that it can be learnt that late."""
+        if not caps:
+            return []
+        return [
+            (segment.row_of(index, max(cap, before)), name)
+            for index, (name, before, after) in enumerate(
+                zip(self.names, segment.taken_at(start).tolist(), segment.taken_at(stop).tolist())
+            )
+            if (cap := caps.get(name)) and after > max(cap, before)
+        ]
+
+    def _continue(self, row: int, per_block: list[int], version: int, carries: bool) -> _Segment:
+        shares = np.array(per_block) // gcd(*per_block)
+        if not self._segments:
+            self._segments.append(_Segment(row, shares, np.zeros_like(shares), np.zeros_like(shares), carries))
+            self._starts.append(row)
+        elif self._segments[-1].shares.tolist() != shares.tolist():
+            self._segments.append(self._segments[-1].followed_by(row, shares, version, carries))
             self._starts.append(row)
         return self._segments[-1]
 
@@ -106,13 +165,15 @@ class Mixture:
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For ascending rows: each one's source, and its number among that source's rows."""
-        sources, numbers = np.empty_like(rows), np.empty_like(rows)
-        borders = [*rows.searchsorted(self._starts).tolist(), len(rows)]
-        for segment, start, stop in zip(self._segments, borders, borders[1:]):
-            if start < stop:
-                dealt, before, _ = _deal(segment.shares)
-                blocks = (rows[start:stop] - segment.start) // len(dealt)  # np.divmod takes ten times as long.
-                rest = rows[start:stop] - segment.start - blocks * len(dealt)
-                sources[start:stop] = chosen = dealt[rest]
-                numbers[start:stop] = segment.taken[chosen] + blocks * np.array(segment.shares)[chosen] + before[rest]
+        sources, numbers, start = np.empty_like(rows), np.empty_like(rows), 0
+        while start < len(rows):
+            index = bisect_right(self._starts, int(rows[start]))
+            segment, end = self._segments[index - 1], self._starts[index] if index < len(self._starts) else MAX_ROWS
+            stop = int(rows.searchsorted(end))
+            order, before = _interleave(segment, min(segment.period, end - segment.start))
+            blocks = (rows[start:stop] - segment.start) // segment.period  # np.divmod takes ten times as long.
+            rest = rows[start:stop] - segment.start - blocks * segment.period
+            sources[start:stop] = chosen = order[rest]
+            numbers[start:stop] = segment.taken[chosen] + blocks * segment.shares[chosen] + before[rest]
+            start = stop
         return sources, numbers

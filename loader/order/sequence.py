@@ -9,7 +9,7 @@ from corpus_cli.core.errors import UsageError, some, suggestion
 from corpus_cli.core.settings import require
 from loader import state as states
 from loader.opening import Opened
-from loader.order.mixture import Mixture
+from loader.order.mixture import MAX_ROWS, Mixture
 from loader.source import Source, weight_of, whole_number
 from loader.state import Plan, ShuffleWindow, SourceState, State
 from loader.stored.prepared import PreparedSource
@@ -45,14 +45,16 @@ def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, uni
 
 
 class Order:
-    def __init__(self, sources: Opened, plan: Plan, batch_size: int) -> None:
+    def __init__(self, sources: Opened, plan: Plan, batch_size: int, version: int | None = None) -> None:
+        """With no `version`, a new run takes the newest order, and a resumed one keeps its own."""
+        plan, self._version = replace(plan, order_version=version or states.ORDER_VERSIONS[-1]), version
         self.sources, self.batch_size, self.plans = sources, batch_size, [plan]
         self.streamed = {name: s for name, s in sources.items() if not isinstance(s, PreparedSource)}
         self._plan = plan
         self._retired: dict[str, SourceState] = {}  # Sources of earlier plans, which may come back.
-        self.deal()
+        self.rebuild_mixture()
 
-    def deal(self) -> None:
+    def rebuild_mixture(self) -> None:
         known = self._retired | {name: source.state for name, source in self.sources.items()}
 
         def rows_in(name: str, epochs: int) -> int | None:
@@ -65,10 +67,20 @@ class Order:
         """The whole steps that there are, as far as is known."""
         return None if self.mixture.end is None else self.mixture.end // self.batch_size
 
+    @property
+    def max_steps(self) -> int:
+        return MAX_ROWS // self.batch_size
+
+    def check_step(self, step: int) -> None:
+        require(
+            step <= self.max_steps, f"step {step:,} is too far: a run has at most {self.max_steps:,} steps of this size"
+        )
+
     def locate(self, rows: np.ndarray) -> list[tuple[str, np.ndarray, np.ndarray]]:
         """For each source that has some of these ascending rows: their places among them, and their numbers in it."""
         sources, numbers = self.mixture.locate(rows)
-        places = ((name, np.flatnonzero(sources == index)) for index, name in enumerate(self.mixture.names))
+        by_source = sources.astype(np.min_scalar_type(len(self.mixture.names))).argsort(kind="stable")  # A radix sort.
+        places = zip(self.mixture.names, np.split(by_source, np.bincount(sources).cumsum()))
         return [(name, chosen, numbers[chosen]) for name, chosen in places if len(chosen)]
 
     def read(self, rows: np.ndarray, with_spans: bool) -> Rows:
@@ -97,6 +109,7 @@ class Order:
 
     def resume(self, state: State, remix: bool) -> None:
         """Take over a state's history. Nothing changes if it is refused."""
+        self.check_step(state.step)
         resumed, faults = {}, []
         for name in self.sources.keys() & state.sources.keys():
             saved, source = state.sources[name], self.sources[name]
@@ -112,33 +125,34 @@ class Order:
             if old := dropped.get(self.sources[name].state.identity["data"]):
                 raise UsageError(f"the state knows {name!r} as {old!r}; keep that name, or its rows would come again")
         last = state.plans[-1]
-        is_new = replace(last, step=0) != self._plan
+        wanted = replace(self._plan, order_version=self._version or last.order_version)
+        is_new = replace(last, step=0) != wanted
         if is_new and not remix:
             was, now = set(last.phases[0][1]), set(self.sources)
             what = "the weights, phases or caps have changed"
+            if wanted.order_version != last.order_version:
+                what = f"order_version has changed from {last.order_version} to {wanted.order_version}"
             if was != now:
                 what = f"the sources have changed from {some(sorted(was))} to {some(sorted(now))}"
             raise UsageError(
                 f"{what} since the state was saved; if that is meant, call load_state_dict(state, remix=True)"
             )
         for name, source in self.streamed.items():
-            source.check_cap(state.sources.get(name))
+            source.check_state(state.sources.get(name))
         for name, source in self.streamed.items():
             source.resume(state.sources.get(name), resumed.get(name))
         self.plans = state.plans
         if is_new:
-            self.plans = [plan for plan in state.plans if plan.step < state.step] + [
-                replace(self._plan, step=state.step)
-            ]
+            self.plans = [plan for plan in state.plans if plan.step < state.step] + [replace(wanted, step=state.step)]
         self._retired = {name: saved for name, saved in state.sources.items() if name not in self.sources}
-        self.deal()
+        self.rebuild_mixture()
 
 
 class ValidationOrder(Order):
     """Each source's rows once, one source after another. Rows of padding fill the last step."""
 
-    def __init__(self, sources: Opened, plan: Plan, batch_size: int, width: int, drop_last: bool):
-        super().__init__(sources, plan, batch_size)
+    def __init__(self, sources: Opened, plan: Plan, batch_size: int, version: int | None, width: int, drop_last: bool):
+        super().__init__(sources, plan, batch_size, version)
         prepared = {name: source for name, source in sources.items() if isinstance(source, PreparedSource)}
         self._names = sorted(prepared)
         self._starts = np.cumsum([0, *(prepared[name].rows for name in self._names)])

@@ -1,31 +1,12 @@
 """Which steps a run takes, and which rows of each are this rank's."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from torch import distributed
 
 from corpus_cli.core.settings import require
-from loader.source import whole_number
-
-
-def _rank_and_ranks(rank: int | None, ranks: int | None) -> tuple[int, int]:
-    if distributed.is_available() and distributed.is_initialized():
-        found = distributed.get_rank(), distributed.get_world_size()
-    else:
-        found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        require(
-            rank is not None or ranks == 1 or found[1] == 1 or "RANK" in os.environ,
-            "WORLD_SIZE is set and RANK is not; give rank=, or call init_process_group first",
-        )
-    ranks = found[1] if ranks is None else whole_number("world_size", ranks)
-    # A guessed rank would have every process read the same rows.
-    require(rank is not None or ranks in (1, found[1]), f"world_size={ranks} is not this job's; give rank= as well")
-    rank = (found[0] if ranks > 1 else 0) if rank is None else whole_number("rank", rank, 0)
-    require(rank < ranks, f"rank must be under world_size ({ranks}), not {rank}")
-    return rank, ranks
+from loader.source import MAX_SIZE, whole_number
 
 
 def _merged(skip: Iterable[tuple[int, int] | range]) -> list[range]:
@@ -55,12 +36,12 @@ class Share:
     def of(
         batch_size: int,
         micro_batch_size: int | None,
-        rank: int | None,
-        ranks: int | None,
+        rank: int,
+        ranks: int,
         steps: int | None,
         skip: Iterable[tuple[int, int] | range],
     ) -> "Share":
-        batch_size, (rank, ranks) = whole_number("global_batch_size", batch_size), _rank_and_ranks(rank, ranks)
+        batch_size = whole_number("global_batch_size", batch_size, 1, MAX_SIZE)
         require(batch_size % ranks == 0, f"world_size {ranks} must divide global_batch_size {batch_size}")
         rows = batch_size // ranks
         micro = rows if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
@@ -81,7 +62,7 @@ class Share:
 
     def count(self, data_end: int | None) -> int | None:
         end = min((end for end in (self.end, data_end) if end is not None), default=None)
-        return end and end - sum(len(range(gap.start, min(gap.stop, end))) for gap in self.skipped)
+        return end and end - sum(max(0, min(gap.stop, end) - gap.start) for gap in self.skipped)
 
     def rows(self, steps: range) -> np.ndarray:
         size = self.batch_size // self.ranks

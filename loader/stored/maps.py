@@ -1,4 +1,4 @@
-"""Memory maps that hold no file descriptor, so that 10,000 shards fit under a limit of 256 open files."""
+"""Memory maps that hold no file descriptor, within one budget for the whole process."""
 
 import ctypes
 import mmap
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+# Python's own mmap keeps a descriptor open for each map, and many systems allow a process only 1,024.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
@@ -15,25 +16,39 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _FAILED = ctypes.c_void_p(-1).value
 
 
-def map_file(path: Path) -> memoryview:
-    """The file's bytes, read-only. They stay mapped as long as any view of them lives."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if not size:
-            return memoryview(b"")
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == _FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-    memory = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    return memoryview(memory).cast("B").toreadonly()
+def _system_limit() -> int:
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except OSError:
+        return 65_530  # Linux's default.
 
 
-# All of memory as one buffer, so that one NumPy call gathers rows from many maps. It is read only at the `place_of` a
-# buffer that the reader keeps alive.
-MEMORY = memoryview((ctypes.c_ubyte * 2**48).from_address(mmap.PAGESIZE)).cast("B").toreadonly()
+MAX_MAPS = _system_limit() // 2  # The rest is for malloc, threads and libraries.
+_live: "weakref.WeakSet[_Map]" = weakref.WeakSet()
 
 
-def place_of(buffer: bytes | memoryview) -> int:
-    """Where a buffer starts in MEMORY."""
-    return np.frombuffer(buffer, np.uint8).ctypes.data - mmap.PAGESIZE
+class _Map:
+    """The owner of one map. NumPy keeps it alive for as long as any array or view reads from it."""
+
+    def __init__(self, path: str | Path, descriptor: int, size: int) -> None:
+        start = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if start == _FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+        self.__array_interface__ = {"version": 3, "data": (start, True), "shape": (size,), "typestr": "|u1"}
+        weakref.finalize(self, _libc.munmap, start, size).atexit = False
+        _live.add(self)
+
+
+def has_room() -> bool:
+    """Whether the process can afford to keep another map."""
+    return len(_live) < MAX_MAPS
+
+
+def map_file(path: str | Path) -> memoryview:
+    """The file's bytes, read-only."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        size = os.fstat(descriptor).st_size
+        return np.asarray(_Map(path, descriptor, size)).data if size else memoryview(b"")
+    finally:
+        os.close(descriptor)

@@ -1,20 +1,14 @@
 """Best-fit packing: documents stay whole where they fit, longer ones are split, and no token is dropped."""
 
-import io
+import hashlib
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from corpus_cli.core.files import SCRATCH_PATTERN, atomic_file, fingerprint, locked, recall, write_json
 from corpus_cli.core.token_files import INDEX
-from loader.stored.maps import map_file
-from loader.stored.rows import PackedRows
-from loader.stored.token_array import TokenArray, counting
+from loader.stored.token_array import ShardFile, TokenArray, counting
 
-VERSION = 1
 GROUP = 1 << 17  # Documents that are packed together. It is part of the order.
 
 
@@ -57,15 +51,25 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return assigned
 
 
+def _offsets(shard: ShardFile) -> np.ndarray:
+    """They are checked against their hash, as an index made from damaged ones would outlive the shard's repair."""
+    data, layout, size = shard.map(), shard.file.layout, INDEX.itemsize * shard.file.document_count
+    offsets = data[layout.offsets : layout.offsets + size + INDEX.itemsize]
+    digest = hashlib.sha256(offsets)
+    digest.update(data[layout.records : layout.records + size])
+    if digest.hexdigest() != shard.file.index_sha256:
+        raise shard.fault("is damaged: its document offsets do not match their hash")
+    return np.frombuffer(offsets, INDEX)
+
+
 def _groups(array: TokenArray) -> Iterator[np.ndarray]:
     """The borders of GROUP documents at a time, across shards."""
     held, room = [np.zeros(1, np.int64)], GROUP
     for start, shard in zip(array.starts, array.shards):
-        done = 0
-        while count := min(room, shard.file.document_count - done):
-            place = shard.file.layout.offsets + INDEX.itemsize * (done + 1)
-            held.append(start + np.fromfile(shard.folder / shard.file.path, INDEX, count, offset=place))
-            done, room = done + count, room - count
+        ends = _offsets(shard)[1:]
+        while len(ends):
+            held.append(start + ends[:room])
+            ends, room = ends[room:], room - len(held[-1])
             if not room:
                 yield np.concatenate(held)
                 held, room = [held[-1][-1:]], GROUP
@@ -73,9 +77,8 @@ def _groups(array: TokenArray) -> Iterator[np.ndarray]:
         yield np.concatenate(held)
 
 
-def _write_index(array: TokenArray, capacity: int, firsts: BinaryIO, pieces: BinaryIO) -> None:
-    total = 0
-    firsts.write(bytes(INDEX.itemsize))
+def packed_groups(array: TokenArray, capacity: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each group: how many pieces each row has, and the start and length of each piece."""
     for borders in _groups(array):
         # A document gives whole rows, each with the next id as its last label, and then a rest that is packed.
         whole = (np.diff(borders) - 1) // capacity
@@ -85,37 +88,17 @@ def _write_index(array: TokenArray, capacity: int, firsts: BinaryIO, pieces: Bin
         order = rows.argsort(kind="stable")
         starts = np.concatenate([borders[:-1].repeat(whole) + counting(whole) * capacity, rest_starts[order]])
         lengths = np.concatenate([np.full(whole.sum(), capacity + 1), rest_lengths[order]])
-        counts = np.concatenate([np.ones(whole.sum(), np.int64), np.bincount(rows)])
-        pieces.write(np.column_stack([starts, lengths]).astype(INDEX).data)
-        firsts.write((total + counts.cumsum()).astype(INDEX).data)
-        total += len(starts)
+        yield np.concatenate([np.ones(whole.sum(), np.int64), np.bincount(rows)]), np.column_stack([starts, lengths])
 
 
-def _table(array: TokenArray, capacity: int, firsts: memoryview, pieces: memoryview) -> PackedRows:
-    return PackedRows(array, capacity, np.frombuffer(firsts, INDEX), np.frombuffer(pieces, INDEX).reshape(-1, 2))
+class MemoryIndex:
+    """The packing of an array that is small enough for each process to pack on its own."""
 
+    def __init__(self, array: TokenArray, capacity: int) -> None:
+        groups = [(np.zeros(0, np.int64), np.zeros((0, 2), np.int64)), *packed_groups(array, capacity)]
+        self._counts, self._pieces = map(np.concatenate, zip(*groups))
+        self._firsts, self.count = self._counts.cumsum() - self._counts, len(self._counts)
 
-def pack(array: TokenArray, capacity: int) -> PackedRows:
-    firsts, pieces = io.BytesIO(), io.BytesIO()
-    _write_index(array, capacity, firsts, pieces)
-    return _table(array, capacity, firsts.getbuffer(), pieces.getbuffer())
-
-
-def pack_once(array: TokenArray, capacity: int, cache_dir: Path) -> PackedRows:
-    """Packing reads every offset, so for more than one group a single process does it and keeps the index on disk."""
-    if array.documents <= GROUP:
-        return pack(array, capacity)
-    folder = cache_dir / "packing" / fingerprint(VERSION, array.identity, capacity)[:32]
-    paths, receipt = (folder / "firsts", folder / "pieces"), folder / "receipt.json"
-
-    def stamps() -> list[tuple[int, int] | None]:
-        return [(path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None for path in paths]
-
-    with locked(folder / "lock"):
-        if recall(receipt, list[tuple[int, int]]) != stamps():
-            for leftover in folder.glob(SCRATCH_PATTERN):
-                leftover.unlink()
-            with atomic_file(paths[0]) as firsts, atomic_file(paths[1]) as pieces:
-                _write_index(array, capacity, firsts, pieces)
-            write_json(receipt, stamps())
-        return _table(array, capacity, *map(map_file, paths))
+    def pieces_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        counts = self._counts[rows]
+        return counts, self._pieces.take(self._firsts[rows].repeat(counts) + counting(counts), axis=0)

@@ -1,34 +1,41 @@
-"""Rows of T + 1 ids: windows of the array, or documents packed whole."""
+"""Rows of T + 1 ids: even cuts of a token array, or documents packed whole."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass
+from itertools import islice
+from typing import Protocol
 
 import numpy as np
 
-from loader.stored.maps import MEMORY, place_of
-from loader.stored.token_array import Span, TokenArray, counting
+from loader.stored.token_array import Span, TokenArray
 
 
 def count_windows(tokens: int, context_length: int, stride: int) -> int:
     return max(0, 1 + (tokens - (context_length + 1)) // stride)
 
 
+def _repeated(data: bytes, count: int) -> np.ndarray:
+    buffers = np.empty(count, object)
+    buffers.fill(memoryview(data))
+    return buffers
+
+
 @dataclass
 class Rows:
-    """Rows that are located but not yet copied. Each is made of parts of MEMORY, which lie in the buffers `held`."""
+    """Rows that are located but not yet copied. A row is one or more parts, and a part is `buffer[start:stop]`."""
 
-    parts: np.ndarray  # A start and a stop for each, row after row.
+    buffers: np.ndarray  # For each part, row after row. A map lives as long as it is named here.
+    starts: np.ndarray
+    stops: np.ndarray
     counts: np.ndarray  # Of each row's parts.
     filled: np.ndarray  # Ids in each row that are not padding.
-    held: list[Any]
     spans: list[list[Span]] | None = None
 
     @staticmethod
     def of(data: bytes, filled: np.ndarray, spans: list[list[Span]] | None) -> "Rows":
         """The rows that lie end to end in `data`."""
-        borders = place_of(data) + np.arange(len(filled) + 1) * (len(data) // len(filled))
-        return Rows(np.column_stack([borders[:-1], borders[1:]]), np.ones_like(filled), filled, [data], spans)
+        borders = np.arange(len(filled) + 1) * (len(data) // len(filled))
+        return Rows(_repeated(data, len(filled)), borders[:-1], borders[1:], np.ones_like(filled), filled, spans)
 
     @staticmethod
     def merge(groups: list[tuple[np.ndarray, "Rows"]]) -> "Rows":
@@ -39,37 +46,30 @@ class Rows:
         part_order = np.concatenate([places.repeat(rows.counts) for places, rows in groups]).argsort(kind="stable")
         spans = [row for _, rows in groups for row in rows.spans or []]
         return Rows(
-            np.concatenate([rows.parts for _, rows in groups]).take(part_order, axis=0),
+            np.concatenate([rows.buffers for _, rows in groups])[part_order],
+            np.concatenate([rows.starts for _, rows in groups])[part_order],
+            np.concatenate([rows.stops for _, rows in groups])[part_order],
             np.concatenate([rows.counts for _, rows in groups])[order],
             np.concatenate([rows.filled for _, rows in groups])[order],
-            [rows.held for _, rows in groups],
             list(map(spans.__getitem__, order.tolist())) if spans else None,
         )
 
-    def gather(self, size: int) -> Iterator[tuple[int, Any]]:
-        """Copy `size` rows at a time. It yields how many they are, and a buffer that holds them end to end."""
-        starts, stops = self.parts.T.copy()
-        width = int((stops - starts)[: self.counts[0]].sum())
-        # One item for each byte that a row could start at. NumPy refuses the shape for rows that are much longer.
-        every_row = np.ndarray(len(MEMORY) - width, f"V{width}", MEMORY, strides=(1,)) if width < 2**15 else None
+    def gather(self, size: int) -> Iterator[tuple[int, bytes]]:
+        """Copy `size` rows at a time. It yields how many they are, and their bytes end to end."""
+        parts = zip(self.buffers.tolist(), self.starts.tolist(), self.stops.tolist())
         firsts = np.arange(0, len(self.counts), size)
-        counts = np.minimum(size, len(self.counts) - firsts).tolist()
-        borders = [0, *np.add.reduceat(self.counts, firsts).cumsum().tolist()]
-        for count, start, stop in zip(counts, borders, borders[1:]):
-            if stop - start == count and every_row is not None:
-                yield count, every_row[starts[start:stop]]
-            else:
-                parts = zip(starts[start:stop].tolist(), stops[start:stop].tolist())
-                yield count, b"".join([MEMORY[begin:end] for begin, end in parts])
+        row_counts = np.minimum(size, len(self.counts) - firsts).tolist()
+        for rows, count in zip(row_counts, np.add.reduceat(self.counts, firsts).tolist()):
+            yield rows, b"".join([buffer[start:stop] for buffer, start, stop in islice(parts, count)])
 
     def copied(self) -> "Rows":
         """The same rows, in memory of their own."""
         [(_, data)] = self.gather(len(self.counts))
-        return Rows.of(bytes(data), self.filled, self.spans)
+        return Rows.of(data, self.filled, self.spans)
 
 
 class RowTable(Protocol):
-    """The rows of one array, in their unshuffled order."""
+    """The rows of one token array, in their unshuffled order."""
 
     count: int
 
@@ -80,14 +80,14 @@ def _rows(array: TokenArray, owners: np.ndarray, starts: np.ndarray, lengths: np
     """Rows from ranges of the array, given the row that each range belongs to."""
     pieces = array.cut(starts, starts + lengths)
     owners, lengths = owners[pieces.owners], pieces.stops - pieces.starts
-    places, maps = array.locate(pieces)
+    buffers, places = array.locate(pieces)
     counts = np.bincount(owners)
-    parts = np.column_stack([places, places + array.dtype.itemsize * lengths])
-    rows = Rows(parts, counts, np.add.reduceat(lengths, counts.cumsum() - counts), [maps])
+    filled = np.add.reduceat(lengths, counts.cumsum() - counts)
+    rows = Rows(buffers, places, places + array.dtype.itemsize * lengths, counts, filled)
     if with_spans:
         rows.spans = [[] for _ in counts]
         for row, *piece in zip(owners.tolist(), *(column.tolist() for column in pieces[1:])):
-            rows.spans[row] += array.spans(maps, *piece)
+            rows.spans[row] += array.spans(*piece)
     return rows
 
 
@@ -95,7 +95,7 @@ class ConcatRows:
     """`concat`: the array cut every `stride` ids."""
 
     def __init__(self, array: TokenArray, context_length: int, stride: int) -> None:
-        self._array, self._width, self._stride = array, context_length + 1, stride
+        self._array, self._width, self._stride = array, context_length + 1, min(stride, array.tokens)
         self.count = count_windows(array.tokens, context_length, stride)
 
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
@@ -107,21 +107,32 @@ def padding(array: TokenArray, width: int) -> bytes:
     return np.full(width, array.vocabulary.eos_id, array.dtype).tobytes()
 
 
-class PackedRows:
-    """`best_fit`: row r holds `pieces[firsts[r]:firsts[r + 1]]`, each a start and a length in the array."""
+class PackingIndex(Protocol):
+    count: int
 
-    def __init__(self, array: TokenArray, context_length: int, firsts: np.ndarray, pieces: np.ndarray) -> None:
-        self._array, self._width, self._firsts, self._pieces = array, context_length + 1, firsts, pieces
+    def pieces_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many pieces each row has, and those pieces: each a start and a length in the token array."""
+        ...
+
+
+class PackedRows:
+    """`best_fit`: the pieces that an index names, and then padding."""
+
+    def __init__(self, array: TokenArray, context_length: int, index: PackingIndex) -> None:
+        self._array, self._width, self._index = array, context_length + 1, index
         self._padding = padding(array, self._width)
-        self.count = len(firsts) - 1
+        self.count = index.count
 
     def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
-        firsts = self._firsts[indices]
-        counts = self._firsts[indices + 1] - firsts
-        starts, lengths = self._pieces.take(firsts.repeat(counts) + counting(counts), axis=0).T
-        rows = _rows(self._array, np.arange(len(indices)).repeat(counts), starts, lengths, with_spans)
+        counts, pieces = self._index.pieces_of(indices)
+        rows = _rows(self._array, np.arange(len(indices)).repeat(counts), pieces[:, 0], pieces[:, 1], with_spans)
         short = rows.filled < self._width
-        pad_starts = place_of(self._padding) + self._array.dtype.itemsize * rows.filled[short]
-        pads = np.column_stack([pad_starts, np.full_like(pad_starts, place_of(self._padding) + len(self._padding))])
-        parts = np.insert(rows.parts, rows.counts.cumsum()[short], pads, axis=0)
-        return replace(rows, parts=parts, counts=rows.counts + short, held=[rows.held, self._padding])
+        ends = rows.counts.cumsum()[short]
+        return Rows(
+            np.insert(rows.buffers, ends, _repeated(self._padding, len(ends))),
+            np.insert(rows.starts, ends, self._array.dtype.itemsize * rows.filled[short]),
+            np.insert(rows.stops, ends, len(self._padding)),
+            rows.counts + short,
+            rows.filled,
+            rows.spans,
+        )

@@ -1,38 +1,74 @@
-"""Token files as one array of ids."""
+"""Token files as one array of ids.
 
+A file is mapped on first use and stays mapped. Once the process has spent its budget of maps, further files are read
+with `pread`. Nothing is evicted: rows come in random order, so no set of maps would serve them better than another.
+"""
+
+import errno
 import os
-import threading
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from corpus_cli.core.errors import CorpusError, UsageError
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
-from corpus_cli.core.manifest import TokenFile, TokenizeManifest, Vocabulary
-from corpus_cli.core.settings import require_choice
+from corpus_cli.core.manifest import TokenFile, Vocabulary
 from corpus_cli.core.token_files import INDEX
-from corpus_cli.core.workspace import Workspace
-from loader.source import StrPath
-from loader.stored.maps import map_file, place_of
-
-SPLITS = ("train", "validation")
-MOST_MAPS = 16_384  # In one array. Linux allows a process about 65,000.
+from loader.stored import maps
 
 
-class ShardFile(NamedTuple):
-    folder: Path
-    file: TokenFile
-    name: str
-    source: str
+class ShardFile:
+    """One token file. A slice of it reads those bytes, as a slice of its map would, and leaves nothing open."""
 
-    def check(self, size: int | None) -> None:
+    __slots__ = ("file", "name", "path", "source")
+
+    def __init__(self, folder: Path, file: TokenFile, name: str, source: str) -> None:
+        self.path, self.file, self.name, self.source = f"{folder}/{file.path}", file, name, source
+
+    def fault(self, problem: str) -> CorpusError:
+        return CorpusError(f"{self.path} {problem}", "run `corpus tokenize` to mend it")
+
+    def _unreadable(self, error: OSError) -> CorpusError:
+        if isinstance(error, FileNotFoundError):
+            return self.fault("is missing")
+        return CorpusError(f"{self.path} cannot be read ({error.strerror})", "check its disk, and this user's limits")
+
+    def _check(self, size: int) -> None:
         if size != self.file.layout.file_bytes:
-            state = "is missing" if size is None else f"has {size:,} bytes, not {self.file.layout.file_bytes:,}"
-            raise CorpusError(f"{self.folder / self.file.path} {state}; run `corpus tokenize` to mend it")
+            raise self.fault(f"has {size:,} bytes, not {self.file.layout.file_bytes:,}")
+
+    def check_size(self) -> None:
+        try:
+            self._check(os.stat(self.path).st_size)
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def map(self) -> "memoryview | ShardFile":
+        """Its bytes, or the file itself where the system refuses a map."""
+        try:
+            view = maps.map_file(self.path)
+        except OSError as error:
+            if error.errno in (errno.ENOMEM, errno.ENODEV):
+                return self
+            raise self._unreadable(error) from None
+        self._check(len(view))
+        return view
+
+    def __getitem__(self, part: slice) -> bytes:
+        size = part.stop - part.start
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                data = os.pread(descriptor, size, part.start)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if len(data) < size:
+            raise self.fault("is cut short")
+        return data
 
 
 class Span(NamedTuple):
@@ -64,9 +100,9 @@ class TokenArray:
         self.starts = np.cumsum([0, *(shard.file.token_count for shard in self.shards)])
         self.tokens = int(self.starts[-1])
         self.documents = sum(shard.file.document_count for shard in self.shards)
-        self._maps: dict[int, memoryview] = {}
-        self._places = np.zeros(len(self.shards), np.int64)  # Of each shard's ids in MEMORY; 0 until it is mapped.
-        self._guard = threading.Lock()
+        self._id_offsets = np.array([shard.file.layout.tokens for shard in self.shards], np.int64)
+        self._buffers = np.fromiter(self.shards, object, len(self.shards))  # A map takes the place of its file.
+        self._unused = np.ones(len(self.shards), bool)
 
     @property
     def identity(self) -> str:
@@ -83,53 +119,23 @@ class TokenArray:
             stops = np.minimum(stops, self.starts[shards + 1])
         return Pieces(owners, shards, starts - self.starts[shards], stops - self.starts[shards])
 
-    def locate(self, pieces: Pieces) -> tuple[np.ndarray, dict[int, memoryview]]:
-        """Where each piece starts in MEMORY, and the maps to hold while it is read. Shards are mapped on first use."""
-        with self._guard:
-            if len(self._maps) >= MOST_MAPS:
-                self._maps, self._places = {}, np.zeros_like(self._places)
-            for index in set(pieces.shards[self._places[pieces.shards] == 0].tolist()):
-                shard = self.shards[index]
-                try:
-                    self._maps[index] = view = map_file(shard.folder / shard.file.path)
-                except FileNotFoundError:
-                    shard.check(None)
-                shard.check(len(view))
-                self._places[index] = place_of(view) + shard.file.layout.tokens
-            return self._places[pieces.shards] + self.dtype.itemsize * pieces.starts, self._maps
+    def locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
+        """The buffer that holds each piece, and the byte at which it starts there."""
+        for index in pieces.shards[self._unused[pieces.shards]].tolist():
+            if not maps.has_room():
+                break
+            if self._unused[index]:
+                self._buffers[index], self._unused[index] = self.shards[index].map(), False
+        return self._buffers[pieces.shards], self._id_offsets[pieces.shards] + self.dtype.itemsize * pieces.starts
 
-    def spans(self, maps: dict[int, memoryview], index: int, start: int, stop: int) -> list[Span]:
+    def spans(self, index: int, start: int, stop: int) -> list[Span]:
         """The documents in one piece, by the stored offsets. An EOS id may stand inside a document too."""
-        shard, data = self.shards[index], maps[index]
-        offsets = np.frombuffer(data, INDEX, shard.file.document_count + 1, shard.file.layout.offsets)
+        shard, width = self.shards[index], INDEX.itemsize
+        # A search touches few pages of the offsets, so even past the budget they are mapped for this one call.
+        data = shard.map() if self._unused[index] else self._buffers[index]
+        layout, documents = shard.file.layout, shard.file.document_count
+        offsets = np.frombuffer(data[layout.offsets : layout.offsets + width * (documents + 1)], INDEX)
         first, last = offsets.searchsorted((start, stop - 1), "right").tolist()
-        records = np.frombuffer(data, INDEX, last - first + 1, shard.file.layout.records + INDEX.itemsize * (first - 1))
+        records = np.frombuffer(data[layout.records + width * (first - 1) : layout.records + width * last], INDEX)
         borders = [start, *offsets[first:last].tolist(), stop]
         return [Span(shard, record, borders[i + 1] - borders[i]) for i, record in enumerate(records.tolist())]
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """One split of a tokenized workspace."""
-
-    workspace: Workspace
-    manifest_sha256: str
-    array: TokenArray
-
-
-def open_workspace(root: StrPath, split: str = "train", lock: StrPath | None = None) -> Prepared:
-    """It checks the manifest's hash and the files' sizes. `corpus verify` checks every byte."""
-    require_choice("split", split, SPLITS)
-    workspace = Workspace(root, lock)
-    manifest = workspace.require(TokenizeManifest)
-    if workspace.is_behind(manifest):
-        warnings.warn(f"{workspace.root} has changed since it was tokenized; run `corpus tokenize`", stacklevel=3)
-    shards = [ShardFile(workspace.root, file, s.name, s.source) for s in manifest.shards if (file := getattr(s, split))]
-    if not shards:
-        raise UsageError(f"{workspace.root} has no validation split; run `corpus tokenize --validation-fraction 0.01`")
-    for shard in shards:
-        try:
-            shard.check(os.stat(f"{shard.folder}/{shard.file.path}").st_size)
-        except FileNotFoundError:
-            shard.check(None)
-    return Prepared(workspace, manifest.sha256, TokenArray(shards, manifest.vocabulary))

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,18 +14,19 @@ from msgspec import Struct
 
 from corpus_cli.core import engines, token_files
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import fingerprint, recall, sha256_of, write_bytes, write_json
+from corpus_cli.core.files import fingerprint, sha256_of, write_bytes
 from corpus_cli.core.manifest import TokenFile, Vocabulary
 from corpus_cli.core.net.fetch import fetch
-from corpus_cli.core.net.ranges import RangeReader
+from corpus_cli.core.net.ranges import Changed, RangeReader
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.urls import unsigned
+from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import KIB, MIB, ReadSettings
 from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import documents
 from corpus_cli.core.text.detect import refuse_stand_in
 from corpus_cli.core.text.records import Request
-from loader.options import Options
+from loader.options import Options, flags_as_arguments
 from loader.streamed.cache import Cache, CacheEntry
 
 TAIL_BYTES = 64 * KIB  # Most Parquet footers fit, and so take one request.
@@ -43,7 +43,7 @@ class Block(NamedTuple):
     size: int = 0  # Of the file, or of the row groups' text.
 
 
-class Tokenized(Struct, frozen=True):
+class BlockReceipt(Struct, frozen=True):
     file: TokenFile
     bad_records: int
 
@@ -66,7 +66,7 @@ class Blocks:
 
     def __init__(self, read: ReadSettings, vocabulary: Vocabulary, options: Options, cache: Cache) -> None:
         self._read, self._vocabulary, self._options, self._cache = read, vocabulary, options, cache
-        self._verified: dict[Path, tuple[int, int, int]] = {}
+        self._verified: dict[Path, tuple[int, int, int, BlockReceipt]] = {}
         self.built: set[str] = set()
 
     def _token_bytes(self, text_bytes: int) -> int:
@@ -86,16 +86,12 @@ class Blocks:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """The fetcher and the readers word their advice for the command line."""
-        try:
-            yield
-        except CorpusError as error:
-            flags = r"`?(?:corpus download )?--(text-field|max-bad-fraction|max-record-size)`?"
-            message = re.sub(flags, lambda flag: f"Source({flag[1].replace('-', '_')}=...)", str(error))
-            if "since it was listed" in message:
-                message += f"; to start a new run on what it holds now, delete {self._cache.folder / 'listings'}"
-            error.args = (message,)
-            raise
+        with flags_as_arguments():
+            try:
+                yield
+            except Changed as error:
+                fix = f"to start a new run on what it holds now, delete {self._cache.folder / 'listings'}"
+                raise Changed(error.problem, fix, file=error.file) from None
 
     def _key(self, file: SourceFile, *parts: object) -> str:
         version = os.stat(file.url).st_mtime_ns if file.is_local else file.validator
@@ -153,16 +149,17 @@ class Blocks:
         data = (folder / "footer").read_bytes() if (folder / "footer").exists() else b""
         return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
-    def entry(self, block: Block) -> CacheEntry[tuple[Path, Tokenized]]:
+    def entry(self, block: Block) -> CacheEntry[tuple[Path, BlockReceipt]]:
         choices = block.row_groups, self._read, self._vocabulary.identity, self._options.engine
         return CacheEntry(self._key(block.file, *choices), self._load, partial(self._tokenize, block))
 
-    def _load(self, folder: Path) -> tuple[Path, Tokenized] | None:
-        receipt = recall(folder / "receipt.json", Tokenized)
+    def _load(self, folder: Path) -> tuple[Path, BlockReceipt] | None:
+        # One with no checksum will do, as the file is checked against all that it says of the ids.
+        receipt = read_receipt(folder / "receipt.json", BlockReceipt, vouched=lambda _: True)
         if not receipt or not (folder / receipt.file.path).exists():
             return None
         status = (folder / receipt.file.path).stat()
-        stamp = status.st_ino, status.st_size, status.st_ctime_ns
+        stamp = status.st_ino, status.st_size, status.st_ctime_ns, receipt
         if self._verified.get(folder) != stamp:  # Prefetch has hashed most blocks before they are needed.
             if not token_files.is_intact(folder, receipt.file, self._vocabulary):
                 return None
@@ -193,7 +190,7 @@ class Blocks:
             try:
                 fetch(file, raw, self._options.network, received=received)
             except CorpusError as error:
-                raise CorpusError(f"{file.source}: {error}") from None
+                raise error.about(file.source) from None
         yield from reader.read(raw)
 
     def _tokenize(self, block: Block, folder: Path, claim: Claim) -> None:
@@ -218,4 +215,4 @@ class Blocks:
         finally:
             raw.unlink(missing_ok=True)
         self.built.add(folder.name)  # First, as another thread may take the block once it has a receipt.
-        write_json(folder / "receipt.json", Tokenized(file, reader.counts.bad))
+        write_receipt(folder / "receipt.json", BlockReceipt(file, reader.counts.bad))

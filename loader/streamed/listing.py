@@ -8,13 +8,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corpus_cli.core.files import digest_ranges, fingerprint, locked, recall, write_json
+from corpus_cli.core.files import digest_ranges, fingerprint, locked
 from corpus_cli.core.net.http import hub_endpoint
 from corpus_cli.core.net.lists import Entry, read_entries
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.sources import resolve
 from corpus_cli.core.net.urls import is_http, public, scheme_of, unsigned
+from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import KIB, Network, require
 from loader.source import Source
 
@@ -25,7 +26,7 @@ CACHE_FOLDERS = ("blocks", "locks", "listings", "tokenizers", "packing")
 class PinnedFiles(Struct, frozen=True):
     files: list[SourceFile]
     pins: dict[str, str]  # For each Hub source as typed, its spelling with a commit.
-    version: int = 1
+    version: int = 2  # Version 1 had no checksum.
 
     @property
     def identity(self) -> str:
@@ -65,10 +66,11 @@ def list_source(source: Source, folder: Path, network: Network, pins: dict[str, 
     typed = [(unsigned(entry.source), entry.sha256) for entry in entries] or source.places
     path = folder / f"{fingerprint(hub_endpoint(), typed, pins, source.allow_partial)[:32]}.files.json"
     with locked(path.with_suffix(".lock")):
-        if stored := recall(path, PinnedFiles):
+        # To drop a listing of version 1 could move a run to newer files.
+        if stored := read_receipt(path, PinnedFiles, vouched=lambda listing: listing.version == 1):
             return replace(stored, files=[replace(file, url=urls.get(file.url, file.url)) for file in stored.files])
         listing = ask(entries or read_entries(source.places, network))
         files = [replace(file, url=stand_ins.get(file.url, file.url)) for file in listing.files]
         if all(public(file.url) == file.url for file in files):
-            write_json(path, replace(listing, files=files))
+            write_receipt(path, replace(listing, files=files))
         return listing

@@ -1,7 +1,8 @@
 """A raw source as an endless sequence of rows. The order is part of the stored format.
 
-Each pass permutes the files and takes them in groups of `shuffle_window`. A group deals its files' blocks in turn, and
-each `shuffle_window` of those make a window, whose rows are permuted. So a window is found from its own group's files.
+Each pass permutes the files and takes them in groups of `shuffle_window`. A group's blocks are interleaved: the first
+of each file, then the second of each, and so on. Each `shuffle_window` of those make a window, whose rows are permuted.
+So a window is found from its own group's files.
 """
 
 import threading
@@ -20,18 +21,19 @@ from corpus_cli.core.engines import slow_engine_advice
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.settings import MIB, require
-from loader.options import Options
+from loader.options import Options, cache_errors, flags_as_arguments
 from loader.permutation import key_of, permute, shuffled
 from loader.source import Source
 from loader.state import EndSeen, ShuffleWindow, SourceState
-from loader.stored.packing import pack
-from loader.stored.rows import ConcatRows, Rows, RowTable
+from loader.stored.prepared import row_table
+from loader.stored.rows import Rows, RowTable
 from loader.stored.token_array import ShardFile, TokenArray
-from loader.streamed.blocks import Block, Blocks, Tokenized
+from loader.streamed.blocks import Block, BlockReceipt, Blocks
 from loader.streamed.cache import Cache, CacheEntry
 from loader.streamed.listing import PinnedFiles, list_source
 from loader.streamed.warming import Warmer
 
+WINDOW_CUT = "files"  # The name, in a state, of the way that this module cuts windows.
 SLOW_START = 16 * MIB  # A larger first window comes in parts of 1, 1, 2, 4... blocks, so that training starts sooner.
 
 
@@ -48,11 +50,12 @@ class StreamedSource:
             warnings.warn(advice, stacklevel=1)
 
     def _list(self, pins: dict[str, str]) -> PinnedFiles:
-        return list_source(self._source, self.cache.folder / "listings", self._options.network, pins)
+        with flags_as_arguments(), cache_errors(self.cache.folder):
+            return list_source(self._source, self.cache.folder / "listings", self._options.network, pins)
 
     def _adopt(self, listing: PinnedFiles) -> None:
-        self._listing, self._group = listing, lru_cache(maxsize=4)(self._deal)
-        self.state = SourceState(self.identity_of(listing), pins=listing.pins, ends={})
+        self._listing, self._group = listing, lru_cache(maxsize=4)(self._windows_of)
+        self.state = SourceState(self.identity_of(listing), pins=listing.pins, ends={}, window_cut=WINDOW_CUT)
 
     def identity_of(self, listing: PinnedFiles) -> dict[str, str | int]:
         order = {"block_size": self._options.block_size, "shuffle_window": self._options.shuffle_window}
@@ -61,7 +64,11 @@ class StreamedSource:
     def listing_for(self, saved: SourceState) -> PinnedFiles:
         return self._listing if (saved.pins or {}) == self._listing.pins else self._list(saved.pins or {})
 
-    def check_cap(self, saved: SourceState | None) -> None:
+    def check_state(self, saved: SourceState | None) -> None:
+        if saved and saved.window_cut not in (None, WINDOW_CUT):
+            raise CorpusError(
+                f"the state cuts {self.name!r} into windows in a way that is newer than this release", "upgrade corpus"
+            )
         cap = self._source.epochs
         is_past = cap and saved and saved.window and saved.window.epoch >= cap
         require(not is_past, f"{self.name!r} is already past {cap} passes; to end it, give it weight=0")
@@ -77,19 +84,19 @@ class StreamedSource:
     def window_bytes(self) -> int:
         return self._blocks.window_bytes(self._listing.files)
 
-    def _deal(self, epoch: int, group: int) -> list[list[Block]]:
+    def _windows_of(self, epoch: int, group: int) -> list[list[Block]]:
         """The windows of one group of files."""
         files, size, seed = self._listing.files, self._options.shuffle_window, (self._options.seed, self.name, epoch)
         places = np.arange(group * size, min((group + 1) * size, len(files)))
-        hands = []
+        by_file = []
         for index in permute(places, len(files), key_of(*seed, "files")).tolist():
             blocks = self._blocks.of(files[index])
-            hands.append([blocks[i] for i in shuffled(len(blocks), *seed, "blocks", index)])
-        dealt = [block for turn in zip_longest(*hands) for block in turn if block]
-        starts = {*range(0, len(dealt), size), 0, len(dealt)}
-        if (epoch, group) == (0, 0) and sum(block.size for block in dealt[:size]) > SLOW_START:
-            starts |= {2**power for power in range(size.bit_length()) if 2**power < min(size, len(dealt))}
-        return [dealt[start:stop] for start, stop in pairwise(sorted(starts))] or [[]]
+            by_file.append([blocks[i] for i in shuffled(len(blocks), *seed, "blocks", index)])
+        interleaved = [block for turn in zip_longest(*by_file) for block in turn if block]
+        starts = {*range(0, len(interleaved), size), 0, len(interleaved)}
+        if (epoch, group) == (0, 0) and sum(block.size for block in interleaved[:size]) > SLOW_START:
+            starts |= {2**power for power in range(size.bit_length()) if 2**power < min(size, len(interleaved))}
+        return [interleaved[start:stop] for start, stop in pairwise(sorted(starts))] or [[]]
 
     def _after(self, window: ShuffleWindow) -> ShuffleWindow:
         first_row = window.first_row + (window.rows or 0)
@@ -111,8 +118,8 @@ class StreamedSource:
         held = cache.hold(entries, self._held)
         self._warmer.want(partial(self._upcoming, window))
         shards = [ShardFile(folder, made.file, b.file.name, b.file.source) for b, (folder, made) in zip(blocks, held)]
-        array, length = TokenArray(shards, self._vocabulary), options.context_length
-        table: RowTable = pack(array, length) if options.packing == "best_fit" else ConcatRows(array, length, length)
+        array = TokenArray(shards, self._vocabulary)
+        table = row_table(array, options, cached=False)
         if (place := (window.epoch, window.group, window.index)) > self._counted:
             self._counted = place
             self._account(held, array.tokens, table.count)
@@ -126,7 +133,7 @@ class StreamedSource:
         self._open = None
         self._held.close()
 
-    def _account(self, held: list[tuple[Path, Tokenized]], tokens: int, rows: int) -> None:
+    def _account(self, held: list[tuple[Path, BlockReceipt]], tokens: int, rows: int) -> None:
         cache, shown = self.cache, self._source.shown
         for folder, made in held:
             cache.count("cache_misses" if folder.name in self._blocks.built else "cache_hits")
@@ -197,6 +204,10 @@ class StreamedSource:
         if self._reading.acquire(blocking=False):
             self._let_go()
             self._reading.release()
+
+    def stop(self) -> None:
+        """Tell the background threads to end, without waiting for them."""
+        self._warmer.stop()
 
     def close(self) -> None:
         self._warmer.close()

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from corpus_cli.core.tasks import Stopped, advance, stopping
 from loader.streamed.cache import Cache, CacheEntry
+from loader.threads import join, start
 
 THREADS = 2  # One can fetch while the other tokenizes.
-PATIENCE = 10.0  # Seconds to wait for a thread, which only a stalled read can use up.
 WATCH_EVERY = 0.25  # Seconds.
 
 
@@ -39,13 +39,13 @@ class Warmer:
             self._start(self._work)
 
     def _start(self, task: Callable[[threading.Event], None]) -> None:
-        self._threads.append(threading.Thread(target=task, args=[self._stop], name="corpus-blocks", daemon=True))
-        self._threads[-1].start()
+        self._threads.append(start("blocks", task, self._stop))
 
     def _watch(self, stop: threading.Event) -> None:
         while not stop.wait(WATCH_EVERY):
-            if self._cache.is_starved():
-                self._give_way()
+            with suppress(OSError):  # The window that needs the cache reports it.
+                if self._cache.is_starved():
+                    self._give_way()
 
     def _work(self, stop: threading.Event) -> None:
         done = None
@@ -63,10 +63,12 @@ class Warmer:
                     with self._guard:  # The block that is needed first has had the processor to itself.
                         self._staff(0 if stop.is_set() else threads)
 
+    def stop(self) -> None:
+        self._stop.set()
+
     def close(self) -> None:
         with self._guard:
             self._stop.set()
             self._stop, self._working, self._watching, threads = threading.Event(), 0, False, self._threads
         for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(PATIENCE)
+            join(thread)

@@ -1,6 +1,5 @@
 """Which text field to advise when the one given is not there."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -38,5 +37,5 @@ def can_be_typed(name: str) -> bool:
 def choose(names: Sequence[str]) -> Words:
     if not names:
         return "no field holds text in enough of its records, so check that this is the file you meant"
-    first, *others = ((Flag("text_field"), f" {shlex.quote(name)}") for name in names[:MAX_ADVISED])
+    first, *others = (Flag("text_field", name) for name in names[:MAX_ADVISED])
     return "choose one with ", first, *((" or ", other) for other in others)

@@ -1,0 +1,89 @@
+"""Which of a job's processes this one is. A wrong answer has several of them train on the same rows."""
+
+import os
+from dataclasses import dataclass
+
+from torch import distributed
+
+from corpus_cli.core.errors import UsageError
+from corpus_cli.core.settings import require
+from loader.source import whole_number
+
+# The innermost launcher comes first: torchrun may run under mpirun or srun, and mpirun starts its daemons with srun.
+LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),  # torchrun, Accelerate, DeepSpeed
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),  # Open MPI
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),  # MVAPICH
+    ("PMI_RANK", "PMI_SIZE"),  # MPICH, Intel MPI
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # srun. SLURM_NTASKS is also set for a lone sbatch script.
+)
+
+
+def _variable(name: str) -> int | None:
+    value = os.environ.get(name, "").strip()
+    require(not value or value.isdecimal(), f"{name} is {value!r}, not a whole number; mend it, or unset it")
+    return int(value) if value else None
+
+
+def _has_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _find(given_rank: int | None, given_size: int | None) -> tuple[int, int, str]:
+    """This process's rank, the job's size, and what says so."""
+    if _has_group():
+        return distributed.get_rank(), distributed.get_world_size(), "the process group"
+    found, halves = (0, 1, "no launcher's variables"), []
+    for rank_name, size_name in LAUNCHERS:
+        rank, size = _variable(rank_name), _variable(size_name)
+        if rank is not None and size is not None:
+            found = rank, size, f"{rank_name} and {size_name}"
+            break
+        halves.append((rank_name, rank, size_name, size))
+    # One variable of a pair shows that there are other processes, and must not be passed over.
+    for rank_name, rank, size_name, size in halves:
+        if size and size > 1 and size != found[1]:
+            problem = f"{size_name} is set and {rank_name} is not; give rank=, or call init_process_group first"
+            require(given_rank is not None, problem)
+            return found[0], size, size_name
+        if rank and rank != found[0] and given_rank is None:
+            problem = f"{rank_name} is set and {size_name} is not; give world_size=, or call init_process_group first"
+            require(given_size, problem)
+            return rank, given_size or 1, rank_name
+    return found
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    given_rank: bool
+    given_size: bool
+    origin: str  # Of what was not given.
+
+    @staticmethod
+    def of(rank: int | None, size: int | None) -> "Ranks":
+        size = None if size is None else whole_number("world_size", size)
+        rank = (0 if size == 1 else None) if rank is None else whole_number("rank", rank, 0)
+        given, origin = (rank is not None, size is not None), ""
+        if rank is None or size is None:
+            found_rank, found_size, origin = _find(rank, size)
+            require(size in (None, found_size), f"world_size={size} is not this job's; give rank= as well")
+            rank, size = found_rank if rank is None else rank, found_size
+        require(rank < size, f"rank must be under world_size ({size}), not {rank}")
+        return Ranks(rank, size, *given, origin)
+
+    def confirm(self) -> bool:
+        """Whether nothing is a guess any longer. It refuses a process group that contradicts the guess."""
+        if self.given_rank and self.given_size:
+            return True
+        if not _has_group():
+            return False
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        if size != self.size or (rank != self.rank and not self.given_rank):
+            raise UsageError(
+                f"this loader took itself for rank {self.rank} of {self.size}, from {self.origin}, but the process "
+                f"group makes it rank {rank} of {size}",
+                "make the loader after init_process_group, or give it rank= and world_size=",
+            )
+        return True
