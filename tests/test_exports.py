@@ -2,8 +2,12 @@
 
 import datetime
 import json
+import resource
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -21,7 +25,7 @@ from corpus_cli.executors import Processes
 from corpus_cli.stages.build import Recipe, build
 from corpus_cli.stages.download import download
 from corpus_cli.stages.export import export
-from tests.support import prepare, prose, stored_documents, write_shards
+from tests.support import corpus, prepare, prose, stored_documents, write_shards
 
 TEXTS = [*prose(1, 39), 'naïve 潮水 "quoted"\n\u2028two lines']
 RECORDS = [{"id": i, "text": text, "meta": {"score": i / 4, "tags": ["a"] * (i % 3)}} for i, text in enumerate(TEXTS)]
@@ -181,3 +185,55 @@ def test_an_export_never_overwrites_a_source(tmp_path):
     workspace = fetched(tmp_path, [*write_shards(tmp_path, [TEXTS]), source])
     with pytest.raises(CorpusError, match="own sources"):
         export(workspace, "parquet", tmp_path / "out")
+
+
+@pytest.fixture(scope="module")
+def bulky(tmp_path_factory):
+    """3 MB that hardly compress, so that a Parquet column has several pages."""
+    rng = np.random.default_rng(0)
+    return Workspace(prepare(tmp_path_factory.mktemp("bulky"), [[rng.bytes(500).hex() for _ in range(3000)]]))
+
+
+@pytest.mark.parametrize(
+    ("format", "room"), [("parquet", 2), ("parquet", 300_000), ("parquet", -1), ("jsonl", 300_000), ("megatron", -1)]
+)
+def test_a_full_disk_stops_an_export_with_a_message_and_leaves_the_last_one(bulky, tmp_path, format, room):
+    before = {path: path.read_bytes() for path in export(bulky, format, tmp_path)}
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, [room % max(map(len, before.values()))] * 2)
+    done = corpus("export", "--dir", bulky.root, "--format", format, "--out", tmp_path, status=1, preexec_fn=limit)
+    assert f"Error: {tmp_path}" in done.stderr and "The disk is full" in done.stderr
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_parquet_file_of_many_row_groups_holds_them_all(bulky, tmp_path, monkeypatch):
+    whole = read_parquet(export(bulky, "parquet", tmp_path / "one"))
+    monkeypatch.setattr("corpus_cli.stages.export.parquet.ROW_GROUP_BYTES", 1)
+    [file] = export(bulky, "parquet", tmp_path / "many")
+    assert pq.read_metadata(file).num_row_groups > 2 and read_parquet([file]) == whole and len(whole) == 3000
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("formats", [["jsonl"] * 3, ["parquet", "jsonl"], ["megatron"] * 2], ids=" ".join)
+def test_exports_at_once_all_end_whole(bulky, tmp_path, formats, apart):
+    expected = [list(map(Path.read_bytes, export(bulky, format, tmp_path / "alone"))) for format in formats]
+    folders, others = [tmp_path / f"out-{i * apart}" for i in range(len(formats))], []
+
+    def start_the_others(step):
+        """While the first has a file half written, each of them runs until it ends or waits."""
+        if getattr(step, "name", "") == "export" and step.done and not others:
+            for format, folder in zip(formats[1:], folders[1:]):
+                halted = threading.Event()
+                others.append(pool.submit(export, bulky, format, folder, progress=partial(note_waiting, halted)))
+                others[-1].add_done_callback(lambda _, halted=halted: halted.set())
+                assert halted.wait(60)
+
+    def note_waiting(halted, event):
+        if "waiting" in str(event):
+            assert not apart
+            halted.set()
+
+    with ThreadPoolExecutor(2) as pool:
+        written = [export(bulky, formats[0], folders[0], progress=start_the_others)]
+        written += [other.result() for other in others]
+    assert [list(map(Path.read_bytes, files)) for files in written] == expected
+    assert set(tmp_path.glob("out-*/*")) == set(chain(*written))

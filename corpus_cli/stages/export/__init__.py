@@ -3,22 +3,14 @@
 import os
 from pathlib import Path
 
-from corpus_cli.core.errors import CorpusError, some
-from corpus_cli.core.files import SCRATCH_PATTERN
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import require_choice
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.export.folder import claimed
 from corpus_cli.stages.kept import kept_shards
 
 SUFFIXES = {"jsonl": ".jsonl.zst", "parquet": ".parquet", "megatron": ".bin", "nanogpt": ".bin"}
-
-
-def _clear_way(out: Path, paths: list[Path], suffix: str) -> None:
-    """Files of an earlier, other export would be read along with this one."""
-    if others := sorted(path.name for path in set(out.glob(f"*{suffix}")) - set(paths)):
-        raise CorpusError(f"{out} holds {some(others)}, which would pass for part of this export; use an empty folder")
-    for leftover in out.glob(SCRATCH_PATTERN):
-        leftover.unlink()
 
 
 def export(
@@ -40,19 +32,19 @@ def export(
         }
         if "train" not in splits:
             raise CorpusError("no document was kept for training, so there is nothing to export; see `corpus status`")
-        _clear_way(out, list(splits.values()), ".bin")
-        return ids.export_ids(workspace, manifest, splits, format == "megatron", progress)
+        with claimed(out, list(splits.values()), progress):
+            return ids.export_ids(workspace, manifest, splits, format == "megatron", progress)
 
     shards = kept_shards(workspace, download, workspace.judged(download))
     digits = max(5, len(str(len(shards))))
     paths = [out / f"part-{index:0{digits}}{SUFFIXES[format]}" for index in range(len(shards))]
     if {os.path.realpath(shard.raw.source) for shard in shards} & set(map(str, paths)):
         raise CorpusError(f"{out} holds this workspace's own sources; choose another --out")
-    _clear_way(out, paths, SUFFIXES[format])
-    if format == "jsonl":
-        from corpus_cli.stages.export.jsonl import export_jsonl
+    with claimed(out, paths, progress):
+        if format == "jsonl":
+            from corpus_cli.stages.export.jsonl import export_jsonl
 
-        return export_jsonl(shards, paths, executor, progress)
-    from corpus_cli.stages.export.parquet import export_parquet
+            return export_jsonl(shards, paths, executor, progress)
+        from corpus_cli.stages.export.parquet import export_parquet
 
-    return export_parquet(shards, paths, executor, progress)
+        return export_parquet(shards, paths, executor, progress)

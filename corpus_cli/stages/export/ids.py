@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from corpus_cli.core import token_files
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import atomic_file, read_range
+from corpus_cli.core.files import atomic_path, read_range
 from corpus_cli.core.manifest import TokenFile, TokenizeManifest
-from corpus_cli.core.tasks import Progress, ticker
+from corpus_cli.core.tasks import Progress, Tick, ticker
 from corpus_cli.core.workspace import Workspace
 
 MEGATRON_TYPES = {2: 8, 4: 4}  # Its codes for uint16 and int32, by their width.
@@ -37,6 +38,17 @@ def _write_index(index: BinaryIO, workspace: Workspace, files: list[TokenFile], 
         index.write(np.arange(first, min(first + PIECE, documents + 1), dtype="<i8").data)
 
 
+def _write_ids(
+    output: BinaryIO, workspace: Workspace, manifest: TokenizeManifest, split: str, width: int, tick: Tick
+) -> None:
+    for file in manifest.files(split):
+        if not token_files.is_intact(workspace.root, file, manifest.vocabulary):
+            raise CorpusError(f"{workspace.root / file.path} has changed or is missing; run `corpus tokenize`")
+        with (workspace.root / file.path).open("rb") as source:
+            for chunk in read_range(source, file.layout.tokens, file.token_count * width):
+                tick(output.write(chunk))
+
+
 def export_ids(
     workspace: Workspace, manifest: TokenizeManifest, splits: dict[str, Path], indexed: bool, progress: Progress
 ) -> list[Path]:
@@ -49,19 +61,17 @@ def export_ids(
     if "validation" not in splits and (manifest.files("validation") or not indexed):
         progress("No document is held out, so there is no validation file; raise tokenize's --validation-fraction.")
     tick = ticker(progress, "export", manifest.tokens * width)
-    for split, path in splits.items():
-        files = manifest.files(split)
-        path.with_suffix(".idx").unlink(missing_ok=True)  # An old index must never meet new ids.
-        with atomic_file(path) as output:
-            for file in files:
-                if not token_files.is_intact(workspace.root, file, manifest.vocabulary):
-                    raise CorpusError(f"{workspace.root / file.path} has changed or is missing; run `corpus tokenize`")
-                with (workspace.root / file.path).open("rb") as source:
-                    for chunk in read_range(source, file.layout.tokens, file.token_count * width):
-                        tick(output.write(chunk))
-        written.append(path)
-        if indexed:
-            with atomic_file(path.with_suffix(".idx")) as index:
-                _write_index(index, workspace, files, width)
-            written.append(path.with_suffix(".idx"))
+    # No file takes its name until all are written, so a full disk leaves an earlier export whole.
+    with ExitStack() as renames:
+        for split, path in splits.items():
+            # They are renamed in reverse, the index after its ids.
+            index = renames.enter_context(atomic_path(path.with_suffix(".idx"))) if indexed else None
+            with renames.enter_context(atomic_path(path)).open("wb") as output:
+                _write_ids(output, workspace, manifest, split, width, tick)
+            if index:
+                with index.open("wb") as output:
+                    _write_index(output, workspace, manifest.files(split), width)
+            written += [path, path.with_suffix(".idx")] if indexed else [path]
+        for path in splits.values():
+            path.with_suffix(".idx").unlink(missing_ok=True)  # An old index must never meet new ids.
     return written

@@ -1,9 +1,10 @@
 """Kept records as Parquet, one file for each shard, all with one schema so that they load as one data set."""
 
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import pyarrow as pa
@@ -17,8 +18,8 @@ from corpus_cli.core.text.records import Fields
 from corpus_cli.stages.kept import KeptShard
 
 ROW_GROUP_BYTES = 64 * MIB
-MOST_COLUMNS = 1000
-MOST_LEAVES = 256  # In one column. An object with more keys is used as a map, and is written as JSON.
+MAX_COLUMNS = 1000
+MAX_LEAVES = 256  # In one column. An object with more keys is used as a map, and is written as JSON.
 Types = dict[str, pa.DataType | None]  # None for a field that no one type fits. It is written as JSON text.
 
 
@@ -36,7 +37,7 @@ def _unify(left: pa.DataType | None, right: pa.DataType | None) -> pa.DataType |
         kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return None
-    return kind if _leaves(kind) <= MOST_LEAVES else None
+    return kind if _leaves(kind) <= MAX_LEAVES else None
 
 
 def _merge(parts: Iterable[Types]) -> Types:
@@ -54,8 +55,8 @@ def _booleans(value: object) -> int:
 
 def _types(records: Sequence[Fields]) -> Types:
     types: Types = dict.fromkeys(name for record in records for name in record)
-    if len(types) > MOST_COLUMNS:
-        raise CorpusError(f"the records have over {MOST_COLUMNS} different fields; use --format jsonl")
+    if len(types) > MAX_COLUMNS:
+        raise CorpusError(f"the records have over {MAX_COLUMNS} different fields; use --format jsonl")
     for name in types:
         try:
             column = pa.array(values := [record.get(name) for record in records])
@@ -84,28 +85,41 @@ def _column(shard: KeptShard, name: str, kind: pa.DataType | None, values: list[
         ) from None
 
 
+def _row_groups(shard: KeptShard, types: Types, schema: pa.Schema) -> Iterator[pa.Table]:
+    group: list[pa.RecordBatch] = []
+    for batch in shard.batches(shard.reader(whole=True)):
+        if records := batch.fields:
+            columns = [_column(shard, name, kind, [r.get(name) for r in records]) for name, kind in types.items()]
+            group.append(pa.record_batch(columns, schema))
+        if sum(part.nbytes for part in group) >= ROW_GROUP_BYTES:
+            yield pa.Table.from_batches(group)
+            group = []
+    if group:
+        yield pa.Table.from_batches(group)
+
+
+def _drain(buffer: io.BytesIO, file: BinaryIO) -> None:
+    file.write(buffer.getvalue())
+    buffer.seek(0)
+    buffer.truncate()
+
+
 def _write(types: Types, task: tuple[KeptShard, Path]) -> Path | None:
     shard, path = task
     schema = pa.schema({name: pa.string() if kind is None else kind for name, kind in types.items()})
-    group: list[pa.RecordBatch] = []
-    rows = 0
-    with (
-        atomic_file(path) as file,
+    # pyarrow aborts the process if it closes a file after a failed write, so it writes each row group to memory.
+    buffer, rows = io.BytesIO(), 0
+    with atomic_file(path) as file:
         # Pages end where the content says, so a small change leaves most bytes of the file as they were.
-        pq.ParquetWriter(
-            file, schema, compression="zstd", use_content_defined_chunking=True, write_page_index=True
-        ) as writer,
-    ):
-        for batch in shard.batches(shard.reader(whole=True)):
-            if records := batch.fields:
-                columns = [_column(shard, name, kind, [r.get(name) for r in records]) for name, kind in types.items()]
-                group.append(pa.record_batch(columns, schema))
-                rows += len(records)
-            if sum(part.nbytes for part in group) >= ROW_GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group))
-                group = []
-        if group:
-            writer.write_table(pa.Table.from_batches(group))
+        with pq.ParquetWriter(
+            buffer, schema, compression="zstd", use_content_defined_chunking=True, write_page_index=True
+        ) as writer:
+            for group in _row_groups(shard, types, schema):
+                writer.write_table(group)
+                rows += len(group)
+                del group  # Or it would be held while the next is read.
+                _drain(buffer, file)
+        _drain(buffer, file)
     if not rows:
         path.unlink()  # `datasets` fails on a file with no rows.
     return path if rows else None
