@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLD_TOKENIZERS := build/tokenizers-0.23
 BENCH = $(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
+OLDEST_TOKENIZERS := build/tokenizers-0.21
 
 .PHONY: setup demo test bench bench-peers check-exports
 
@@ -22,17 +23,22 @@ setup: .venv/.installed
 $(OLD_TOKENIZERS): | .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --target $@ "tokenizers>=0.23,<0.24"
 
+# The oldest that we allow.
+$(OLDEST_TOKENIZERS): | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ tokenizers==0.21.0
+
 demo: .venv/.installed
 	$(BIN)/corpus build configs/demo.toml --lock manifests/demo.lock --dir build/demo
 	$(BIN)/corpus status --dir build/demo
 	$(BIN)/python examples/demo.py build/demo
 	@echo "To see what dedup did: $(BIN)/corpus report --dir build/demo"
 
-test: .venv/.developing $(OLD_TOKENIZERS)
+test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=$(abspath $(OLD_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
+	PYTHONPATH=$(abspath $(OLDEST_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
 	$(BIN)/pytest --quiet -n 2 --dist worksteal
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --quiet -n 2 -m kernels
 

@@ -11,7 +11,7 @@ from corpus_cli.core.files import fingerprint, locked, write_bytes
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import require
-from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy
+from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy, rechecked
 from loader.options import Options, cache_errors
 from loader.source import Source
 from loader.stored.prepared import PreparedSource
@@ -58,6 +58,8 @@ def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
         )
         if not (vocabulary and has_copy(options.tokenizers, vocabulary)):
             write_receipt(pin, vocabulary := _find(name, tokens, options.tokenizers, known))
+        elif (checked := rechecked(vocabulary, options.tokenizers)) != vocabulary:
+            write_receipt(pin, vocabulary := checked)
         return vocabulary
 
 

@@ -241,6 +241,36 @@ def test_a_resume_trusts_only_the_prefix_that_its_checkpoint_proves(server, tmp_
     assert not list(tmp_path.glob("raw/*.partial*"))
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_edited_size_in_a_checkpoint_does_not_pass_a_prefix_off_as_the_file(server, tmp_path, version):
+    partial, held = interrupt(server, tmp_path)
+    checkpoint = partial.with_suffix(".partial.json")
+    claim = json.loads(checkpoint.read_text()) | {"expected_size": len(held)}
+    if version == 1:
+        claim = {key: value for key, value in claim.items() if key != "checksum"} | {"version": 1}
+    checkpoint.write_text(json.dumps(claim))
+    assert take(tmp_path, f"{server.url}/shard") == DATA
+    assert server.starts == [("", len(held) if version == 1 else 0)]
+
+
+def test_a_receipt_with_an_edited_validator_does_not_pass_an_old_file_off_as_new(server, tmp_path):
+    server.schedule(DATA, [])
+    take(tmp_path, f"{server.url}/shard")
+    server.schedule(DATA[::-1], [])
+    [receipt] = tmp_path.glob("raw/.receipts/*.json")
+    receipt.write_text(receipt.read_text().replace(hashlib.md5(DATA).hexdigest(), hashlib.md5(DATA[::-1]).hexdigest()))
+    assert take(tmp_path, f"{server.url}/shard", refresh=True) == DATA[::-1]
+
+
+def test_a_receipt_of_the_first_release_still_spares_the_transfer(server, tmp_path):
+    server.schedule(DATA, [])
+    take(tmp_path, f"{server.url}/shard")
+    [receipt] = tmp_path.glob("raw/.receipts/*.json")
+    fields = json.loads(receipt.read_text())
+    receipt.write_text(json.dumps({key: fields[key] for key in ("sha256", "size", "validator")} | {"version": 1}))
+    assert (take(tmp_path, f"{server.url}/shard"), len(server.starts)) == (DATA, 1)
+
+
 def test_resume_only_goes_on_but_never_begins_or_starts_over(server, tmp_path):
     with pytest.raises(CorpusError, match="--resume-only"):
         take(tmp_path, f"{server.url}/shard", resume_only=True)

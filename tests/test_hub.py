@@ -1,6 +1,8 @@
 """hf:// sources, against a loopback Hub."""
 
 import hashlib
+import json
+import random
 import subprocess
 import sys
 
@@ -181,6 +183,44 @@ def test_a_listing_is_kept_until_refresh_and_works_offline(hub, take, monkeypatc
     assert not hub.seen
     assert take("hf://org/set/train", refresh=True) == ["a.jsonl", "b.jsonl"]
     assert not hub.requests("cdn")
+
+
+def test_a_listing_with_any_bit_flipped_is_mended(hub, take, tmp_path):
+    hub.publish("org/set", files("a.jsonl", "b.jsonl"))
+    take("hf://org/set/train")
+    manifest, rng = Workspace(tmp_path / "data").downloaded(), random.Random(0)
+    for _ in range(25):
+        for path in tmp_path.glob("data/listings/*.json"):
+            data = bytearray(path.read_bytes())
+            data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+            path.write_bytes(data)
+        take("hf://org/set/train")
+        assert Workspace(tmp_path / "data").downloaded() == manifest
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_an_edited_listing_neither_drops_a_file_nor_moves_the_commit(hub, take, tmp_path, monkeypatch, has_checksum):
+    commit = hub.publish("org/set", files("a.jsonl", "b.jsonl"))
+    take("hf://org/set/train")
+    hub.publish("org/set", files("new.jsonl"))
+
+    def rewrite(count):
+        for path in tmp_path.glob("data/listings/*.json"):
+            listing = json.loads(path.read_text())
+            listing = (
+                listing if has_checksum else {"pinned": listing["pinned"], "files": listing["files"], "version": 1}
+            )
+            path.write_text(json.dumps(listing | {"files": listing["files"][:count]}))
+
+    rewrite(2)
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        assert take("hf://org/set/train") == ["a.jsonl", "b.jsonl"]
+    rewrite(1)
+    if has_checksum:
+        with pytest.raises(CorpusError, match=r"was edited or is damaged.*name the commit"):
+            take("hf://org/set/train")
+    assert take(f"hf://org/set@{commit}/train" if has_checksum else "hf://org/set/train") == ["a.jsonl", "b.jsonl"]
 
 
 def test_many_lines_for_one_data_set_ask_the_hub_once(hub, take):

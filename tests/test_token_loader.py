@@ -79,7 +79,12 @@ def test_any_ranks_and_micro_batches_give_the_same_global_batches(spaces, packin
 
 @pytest.mark.parametrize(
     ("packing", "version", "digest"),
-    [("concat", 1, "27f3574c49b5c1b7"), ("best_fit", 1, "315cfcbd2937bd49"), ("concat", 2, "a1ebb0f2feac91de"), ("best_fit", 2, "4c0a9bc4c1ac9506")],
+    [
+        ("concat", 1, "27f3574c49b5c1b7"),
+        ("best_fit", 1, "315cfcbd2937bd49"),
+        ("concat", 2, "a1ebb0f2feac91de"),
+        ("best_fit", 2, "4c0a9bc4c1ac9506"),
+    ],
 )
 def test_the_order_is_part_of_the_stored_format(tmp_path, packing, version, digest):
     """Saved states depend on these digests. Another order needs a new order version."""

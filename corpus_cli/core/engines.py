@@ -1,8 +1,9 @@
-"""Text to ids, with the same result from every engine: no truncation, no padding, and no special tokens."""
+"""Text to ids, with the same result from every engine: no sampling, truncation, padding or special tokens."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,23 @@ import tokenizers
 
 from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.manifest import Vocabulary
-from corpus_cli.core.vocabulary import BYTES, copy_path
+from corpus_cli.core.memory import room_for
+from corpus_cli.core.vocabulary import BYTES, copy_path, remarks
 
 Encode = Callable[[list[str]], list[np.ndarray]]
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # From tokenizers 1.0 on.
 _USE_TOKENIZERS = ("use ", Flag("engine"), " tokenizers")
+SAMPLING = ("dropout", "alpha", "nbest_size")
+# Bytes of memory that encoding takes for each byte of a document: for prose, and at worst (digits, or one long word).
+# They are the peaks of address space that benchmarks/encoding_memory.py finds, rounded up.
+MEMORY_MULTIPLES = {
+    "bytes": (6, 6),
+    "gigatoken": (6, 36),
+    "tokenizers 1": (16, 60),
+    "tokenizers 1, Unigram": (55, 100),
+    "tokenizers 0": (130, 450),
+    "tokenizers 0, Unigram": (105, 150),
+}
 SAMPLE_EVERY = 256  # gigatoken is checked on about one character in this many.
 SAMPLE_CHARACTERS = 8192
 PROBES = [
@@ -31,13 +44,55 @@ PROBES = [
 ]
 
 
-def slow_engine_advice(vocabulary: Vocabulary, engine: str) -> str | None:
-    if COMPILES or engine != "tokenizers" or vocabulary.sha256 == BYTES:
-        return None
-    return (
-        f"tokenizers {tokenizers.__version__} is slow. To go many times faster with the same ids, install "
-        "tokenizers>=1.0, or install gigatoken and choose it with --engine gigatoken (in the loader, engine=)."
+def _slow_engine_advice() -> CorpusError:
+    # transformers does not import beside tokenizers 1.0.
+    upgrade = "" if find_spec("transformers") else "install tokenizers>=1.0, or "
+    return CorpusError(
+        f"tokenizers {tokenizers.__version__} is slow",
+        (
+            f"to go many times faster with the same ids, {upgrade}install gigatoken and use ",
+            Flag("engine"),
+            " gigatoken",
+        ),
     )
+
+
+def advice(folder: Path, vocabulary: Vocabulary, engine: str, eos_was_given: bool) -> list[CorpusError]:
+    """What to tell a user before encoding begins. Each is shown, not raised; the loader spells its flags first."""
+    is_slow = not COMPILES and engine == "tokenizers" and vocabulary.sha256 != BYTES
+    return remarks(vocabulary, folder, eos_was_given) + ([_slow_engine_advice()] if is_slow else [])
+
+
+class _Model(msgspec.Struct):
+    vocab: msgspec.Raw
+    dropout: Any = None
+
+
+class _Spec(msgspec.Struct):
+    model: _Model
+
+
+@lru_cache(maxsize=2)
+def _traits(path: Path) -> tuple[bool, bool]:
+    """Whether the tokenizer asks for dropout, and whether it is a Unigram model, which older files do not say."""
+    model = msgspec.json.decode(path.read_bytes(), type=_Spec).model
+    return bool(model.dropout), memoryview(model.vocab)[:1] == b"["
+
+
+def engine_key(folder: Path, vocabulary: Vocabulary, engine: str) -> str:
+    """The engine, as it stands in the key of a token file.
+
+    Release 0.1.0 left dropout on under tokenizers 1.0, and its files do not say under which they were made.
+    """
+    has_dropout = vocabulary.sha256 != BYTES and _traits(copy_path(folder, vocabulary))[0]
+    return f"{engine} without dropout" if has_dropout else engine
+
+
+def _without_sampling(path: Path) -> bytes:
+    """The tokenizer.json less the settings that make ids random. No release or engine can then act on them."""
+    spec = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
+    model = msgspec.json.decode(spec["model"], type=dict[str, msgspec.Raw])
+    return msgspec.json.encode(spec | {"model": {key: value for key, value in model.items() if key not in SAMPLING}})
 
 
 def versions(engine: str) -> dict[str, str]:
@@ -61,9 +116,7 @@ def set_threads(count: int) -> None:
 @lru_cache(maxsize=2)
 def _reference(path: Path, dtype: str) -> Encode:
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        if getattr(tokenizer.model, "dropout", None):
-            tokenizer.model.dropout = None  # type: ignore[attr-defined]
+        tokenizer = tokenizers.Tokenizer.from_str(_without_sampling(path).decode())
         compiled = tokenizer.compile() if COMPILES else None
     except Exception as error:  # tokenizers 0.23 raises bare Exceptions.
         raise CorpusError(f"tokenizers {tokenizers.__version__} cannot load {path} ({error})") from None
@@ -83,6 +136,10 @@ def _reference(path: Path, dtype: str) -> Encode:
     ]
 
 
+def _utf8(texts: list[str]) -> list[np.ndarray]:
+    return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
 class _CheckedGigatoken:
     """gigatoken, compared with tokenizers on the probes and on a sample that runs through the whole shard."""
 
@@ -91,7 +148,7 @@ class _CheckedGigatoken:
             import gigatoken
         except ImportError:
             raise CorpusError("the engine gigatoken is not installed", "run `pip install gigatoken`") from None
-        spec = msgspec.json.decode(path.read_bytes())
+        spec = msgspec.json.decode(_without_sampling(path))
         added = spec.get("added_tokens") or []
         spec["added_tokens"] = [token for token in added if not token.get("special")]  # So that they stay text.
         try:
@@ -119,10 +176,29 @@ class _CheckedGigatoken:
         return documents
 
 
-def encoder(folder: Path, vocabulary: Vocabulary, engine: str, name: str) -> Encode:
-    """An encoder for the shard `name`. gigatoken's cache has no bound, so each shard gets a new one."""
-    if vocabulary.sha256 == BYTES:
-        return lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts]
-    path = copy_path(folder, vocabulary)
-    reference = _reference(path, vocabulary.dtype)
-    return _CheckedGigatoken(path, reference, name) if engine == "gigatoken" else reference
+def _is_prose(text: str) -> bool:
+    """Whether its words are of a usual length, on average."""
+    return 3 * text.count(" ") <= len(text) <= 12 * text.count(" ")
+
+
+def encoder(
+    folder: Path, vocabulary: Vocabulary, engine: str, shard: str
+) -> Callable[[list[str], Sequence[int]], list[np.ndarray]]:
+    """A function of texts and their record numbers, for the shard of this name.
+
+    gigatoken's cache has no bound, so each shard gets a new one.
+    """
+    encode: Encode = _utf8
+    path, kind = copy_path(folder, vocabulary), BYTES
+    if vocabulary.sha256 != BYTES:
+        encode = _reference(path, vocabulary.dtype)
+        kind = f"tokenizers {int(COMPILES)}" + ", Unigram" * _traits(path)[1]
+        if engine == "gigatoken":
+            encode, kind = _CheckedGigatoken(path, encode, shard), engine
+    prose, worst = MEMORY_MULTIPLES[kind]
+
+    def within_memory(texts: list[str], numbers: Sequence[int]) -> list[np.ndarray]:
+        with room_for(shard, numbers, texts, prose if _is_prose(max(texts, key=len, default="")) else worst):
+            return encode(texts)
+
+    return within_memory

@@ -18,7 +18,7 @@ from corpus_cli.core.manifest import Counts, Stored, TokenFile, TokenizeManifest
 from corpus_cli.core.settings import TokenizeSettings
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
 from corpus_cli.core.text import documents
-from corpus_cli.core.vocabulary import absolute, find_vocabulary, has_copy
+from corpus_cli.core.vocabulary import absolute, find_vocabulary, has_copy, rechecked
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.kept import KeptShard, kept_shards
 from corpus_cli.stages.tables import intact, skip_writer, stored_file, write_skipped
@@ -52,7 +52,8 @@ def _key(job: _Job, shard: KeptShard) -> str:
     while chunk := list(islice(records, 1 << 16)):
         removed.update(np.array(chunk, "<i8").data)
     versions = token_files.VERSION, documents.VERSION
-    choices = job.vocabulary.identity, float(job.settings.validation_fraction), job.settings.engine
+    engine = engines.engine_key(shard.workspace.tokens, job.vocabulary, job.settings.engine)
+    choices = job.vocabulary.identity, float(job.settings.validation_fraction), engine
     return fingerprint(versions, shard.raw.sha256, shard.read, removed.hexdigest(), choices)[:16]
 
 
@@ -72,14 +73,14 @@ def _tokenize_shard(job: _Job, shard: KeptShard) -> tuple[_Receipt, bool]:
         return receipt, False
 
     engines.set_threads(job.threads)
-    encode = engines.encoder(workspace.tokens, job.vocabulary, job.settings.engine, shard.raw.source)
+    encode = engines.encoder(workspace.tokens, job.vocabulary, job.settings.engine, shard.raw.name)
     paths = [workspace.tokens / f"{stem}.h5"] + [workspace.tokens / f"{stem}.validation.h5"] * bool(fraction)
     with ExitStack() as stack:
         writers = [stack.enter_context(token_files.token_writer(path, job.vocabulary)) for path in paths]
         skipped = stack.enter_context(stored_file(workspace, receipt_path.with_suffix(".skipped")))
         reader = shard.reader(skipped=skip_writer(skipped))
         for numbers, texts, *_ in shard.batches(reader):
-            ids = encode(texts)
+            ids = encode(texts, numbers)
             sides = [is_validation(text, fraction) for text in texts] if fraction else [False] * len(texts)
             for side, writer in enumerate(writers):
                 chosen = [held_out == side for held_out in sides]
@@ -101,7 +102,7 @@ def _vocabulary(workspace: Workspace, settings: TokenizeSettings) -> Vocabulary:
             (last.vocabulary.eos_token, last.settings.bos_token),
         )
         if tokens in known and has_copy(workspace.tokens, last.vocabulary):
-            return last.vocabulary
+            return rechecked(last.vocabulary, workspace.tokens)
         name = last.vocabulary.source
     return find_vocabulary(name, *tokens, workspace.tokens)
 
@@ -118,8 +119,8 @@ def tokenize(
         progress(f"Each document ends with the EOS token {vocabulary.eos_token} (id {vocabulary.eos_id}).")
         if not dedup:
             progress("Taking every document, as the download was made with --no-dedup.")
-        if advice := engines.slow_engine_advice(vocabulary, settings.engine):
-            progress(advice)
+        for advice in engines.advice(workspace.tokens, vocabulary, settings.engine, bool(settings.eos_token)):
+            progress(f"{advice}.")
 
         job = _Job(vocabulary, settings, threads=max(1, executor.workers // len(download.shards)))
         tick = ticker(progress, "tokenize", sum(shard.raw_bytes for shard in download.shards))

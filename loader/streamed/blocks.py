@@ -150,7 +150,8 @@ class Blocks:
         return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
     def entry(self, block: Block) -> CacheEntry[tuple[Path, BlockReceipt]]:
-        choices = block.row_groups, self._read, self._vocabulary.identity, self._options.engine
+        engine = engines.engine_key(self._options.tokenizers, self._vocabulary, self._options.engine)
+        choices = block.row_groups, self._read, self._vocabulary.identity, engine
         return CacheEntry(self._key(block.file, *choices), self._load, partial(self._tokenize, block))
 
     def _load(self, folder: Path) -> tuple[Path, BlockReceipt] | None:
@@ -207,10 +208,10 @@ class Blocks:
 
         reader = documents.Reader(Request(block.file.source, self._read))
         try:
-            encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.source)
+            encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.name)
             with self._explained(), token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:
                 for numbers, texts, *_ in self._batches(block, reader, raw, grow):
-                    writer.add(encode(texts), list(numbers))
+                    writer.add(encode(texts, numbers), list(numbers))
                 file = writer.finish("tokens.h5")
         finally:
             raw.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from corpus_cli.core.engines import slow_engine_advice
+from corpus_cli.core import engines
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.settings import MIB, require
@@ -46,8 +46,8 @@ class StreamedSource:
         self._open: tuple[ShuffleWindow, RowTable, np.ndarray] | None = None
         self._adopt(self._list({}))
         self.resume(None, None)
-        if advice := slow_engine_advice(vocabulary, options.engine):
-            warnings.warn(advice, stacklevel=1)
+        for advice in engines.advice(options.tokenizers, vocabulary, options.engine, bool(options.eos_token)):
+            warnings.warn(str(advice.worded("{}=".format)), stacklevel=1)
 
     def _list(self, pins: dict[str, str]) -> PinnedFiles:
         with flags_as_arguments(), cache_errors(self.cache.folder):

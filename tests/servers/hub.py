@@ -1,4 +1,4 @@
-"""A Hub for data sets, with a second origin as its CDN."""
+"""A Hub for data sets and models, with a second origin as its CDN."""
 
 import hashlib
 import json
@@ -79,9 +79,9 @@ class Hub:
             exchange.reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"} | (headers or {}))
 
         url = urlsplit(exchange.path)
-        if self._intercepted(exchange, "api" if url.path.startswith("/api/datasets/") else "resolve"):
+        if self._intercepted(exchange, "api" if re.match("/api/(datasets|models)/", url.path) else "resolve"):
             return
-        pattern = r"(/api|/api/resolve-cache)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?"
+        pattern = r"(/api/resolve-cache|/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?"
         match = re.fullmatch(pattern, url.path)
         login = exchange.headers["Authorization"]
         repo, allowed = match and self.repos.get(match[2]), login == f"Bearer {TOKEN}"
@@ -95,7 +95,8 @@ class Hub:
             return refuse(404, "RevisionNotFound")
         tree = repo.commits[commit]
         if action in ("revision", "auth-check"):
-            gated, siblings = repo.gated and "auto", [{"rfilename": name} for name in list(tree)[:2]]
+            gated, siblings = repo.gated and "auto", [{"rfilename": name} for name in tree]
+            siblings = siblings if "/models/" in url.path else siblings[:2]  # As for a large data set.
             return send({"id": match[2], "sha": commit, "gated": gated, "cardData": repo.card, "siblings": siblings})
         if action == "tree":
             query = {name: values[0] for name, values in parse_qs(url.query).items()}

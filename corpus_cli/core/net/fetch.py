@@ -10,11 +10,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from corpus_cli.core.errors import CorpusError, Flag
-from corpus_cli.core.files import CHUNK, recall, sha256_of, write_json
+from corpus_cli.core.files import CHUNK, sha256_of
 from corpus_cli.core.net.partial import Partial
 from corpus_cli.core.net.ranges import check_pin, open_range
 from corpus_cli.core.net.remote import Reply, SourceFile
 from corpus_cli.core.net.retry import Transient, retry
+from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import Network
 from corpus_cli.core.tasks import advance
 from corpus_cli.core.text.compression import ungzip
@@ -27,7 +28,7 @@ class Receipt(Struct, frozen=True):
     sha256: str
     size: int
     validator: str | None
-    version: int = 1
+    version: int = 2
 
 
 def receipt_path(destination: Path) -> Path:
@@ -36,10 +37,12 @@ def receipt_path(destination: Path) -> Path:
 
 def held(file: SourceFile, destination: Path) -> Receipt | None:
     """The receipt of an intact, finished copy that is still the version wanted."""
-    receipt = recall(receipt_path(destination), Receipt)
-    if receipt and file.sha256 in (None, receipt.sha256) and file.validator in (None, receipt.validator):
-        return receipt if sha256_of(destination) == receipt.sha256 else None
-    return None
+    receipt = read_receipt(receipt_path(destination), Receipt, vouched=lambda old: old.version == 1)  # By its file.
+    if not receipt:
+        return None
+    is_wanted = file.sha256 in (None, receipt.sha256) and file.validator in (None, receipt.validator)
+    is_intact = is_wanted and sha256_of(destination) == receipt.sha256 and destination.stat().st_size == receipt.size
+    return receipt if is_intact else None
 
 
 def fetch(
@@ -62,7 +65,7 @@ def fetch(
             partial.save()
             raise
         receipt = Receipt(partial.digest.hexdigest(), partial.size, partial.validator)
-        write_json(receipt_path(destination), receipt)
+        write_receipt(receipt_path(destination), receipt)
         partial.finish()
     return receipt
 

@@ -41,6 +41,15 @@ def hub_endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
+def hub_token() -> str | None:
+    from huggingface_hub import get_token
+
+    try:
+        return get_token()
+    except OSError:  # The login is kept in the home folder, which this user may not have.
+        return None
+
+
 def _session() -> requests.Session:
     if getattr(_local, "pid", None) != os.getpid():  # A forked child must not share its parent's connections.
         _local.pid, _local.session = os.getpid(), requests.Session()
@@ -50,12 +59,9 @@ def _session() -> requests.Session:
 def _authorize(request: requests.PreparedRequest, first_url: str) -> requests.PreparedRequest:
     """Add credentials only at the origin that they are for. Left to itself, requests lets .netrc override them."""
     url, first = str(request.url), urlsplit(first_url)
-    if origin(url) == origin(hub_endpoint()):
-        from huggingface_hub import get_token
-
-        if token := get_token():
-            request.headers["Authorization"] = f"Bearer {token}"
-            return request
+    if origin(url) == origin(hub_endpoint()) and (token := hub_token()):
+        request.headers["Authorization"] = f"Bearer {token}"
+        return request
     if origin(url) == origin(first_url):
         typed = (unquote(first.username), unquote(first.password or "")) if first.username else None
         if login := typed or requests.utils.get_netrc_auth(url):

@@ -12,7 +12,7 @@ import msgspec
 from corpus_cli.core.errors import CorpusError, Flag, UsageError, suggestion
 from corpus_cli.core.net import http, splits
 from corpus_cli.core.net.remote import SourceFile
-from corpus_cli.core.net.retry import Transient, retry
+from corpus_cli.core.net.retry import Transient, Unreachable, retry
 from corpus_cli.core.settings import Network
 
 CONVERSION = "refs/convert/parquet"
@@ -63,7 +63,7 @@ def at_commit_of(source: str, files: Sequence[str]) -> str:
 
 def _require_online() -> None:
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        raise CorpusError("it is not on disk yet, and HF_HUB_OFFLINE is set; unset it")
+        raise Unreachable("it is not on disk yet, and HF_HUB_OFFLINE is set", "unset it")
 
 
 def file_url(source: str) -> str:

@@ -6,10 +6,12 @@ import time
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from corpus_cli.core.files import digest_ranges, recall, sync, write_json
+from corpus_cli.core.files import digest_ranges, sync
+from corpus_cli.core.receipts import read_receipt, write_receipt
 
-VERSION = 1
+VERSION = 2
 CHECKPOINT_SECONDS = 5.0
 
 
@@ -21,6 +23,14 @@ class Checkpoint(Struct, frozen=True):
     sha256_prefix: str
     validator: str | None
     gzipped: bool
+
+
+def _read_checkpoint(path: Path) -> Checkpoint | None:
+    """Version 1 had no checksum. A wrong size there could pass a prefix off as the file, so the server is asked."""
+    saved = read_receipt(path, Checkpoint, vouched=lambda old: old.version == 1)
+    if saved and saved.version == 1:
+        return replace(saved, expected_size=None)
+    return saved if saved and saved.version == VERSION else None
 
 
 class Partial:
@@ -36,8 +46,8 @@ class Partial:
         self.expected_size: int | None = None
         self.validator: str | None = None
         self.gzipped = False
-        saved = recall(self._checkpoint_path, Checkpoint)
-        if saved and saved.version == VERSION and 0 < saved.verified_bytes <= self.path.stat().st_size:
+        saved = _read_checkpoint(self._checkpoint_path)
+        if saved and 0 < saved.verified_bytes <= self.path.stat().st_size:
             digest = digest_ranges(self._file, (0, saved.verified_bytes))
             if digest.hexdigest() == saved.sha256_prefix:
                 self.size, self.digest = saved.verified_bytes, digest
@@ -67,10 +77,10 @@ class Partial:
         if self.size > self._saved_size:
             os.fsync(self._file.fileno())
             prefix = self.digest.hexdigest()
-            write_json(
-                self._checkpoint_path,
-                Checkpoint(VERSION, self._source, self.size, self.expected_size, prefix, self.validator, self.gzipped),
+            saved = Checkpoint(
+                VERSION, self._source, self.size, self.expected_size, prefix, self.validator, self.gzipped
             )
+            write_receipt(self._checkpoint_path, saved)
             self._saved_size, self._saved_at = self.size, time.monotonic()
 
     def finish(self) -> None:

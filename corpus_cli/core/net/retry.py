@@ -23,6 +23,10 @@ class Transient(Exception):
         self.progress_counts = progress_counts
 
 
+class Unreachable(CorpusError):
+    """No answer was had, good or bad."""
+
+
 def pause_host(host: Hashable, seconds: float) -> None:
     if seconds > LONGEST_PAUSE:
         raise CorpusError(f"the server asks for a pause of {seconds / 60:,.0f} minutes; run this again after that")
@@ -54,6 +58,6 @@ def retry(attempt: Callable[[], T], network: Network, position: Callable[[], int
                 failures += 1
             furthest = max(furthest, position())
             if failures > network.retries:
-                raise CorpusError(f"{fault} (gave up after {failures} tries)") from None
+                raise Unreachable(f"{fault} (gave up after {failures} tries)") from None
             delay = FIRST_DELAY * 2 ** min(failures - 1, 16) if failures else FIRST_DELAY / 8
             _sleep(min(delay, LONGEST_DELAY) * _jitter.uniform(0.5, 1))

@@ -4,15 +4,14 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError, UsageError, some
-from corpus_cli.core.files import fingerprint, locked, recall, write_json
-from corpus_cli.core.net import http, hub, stores
+from corpus_cli.core.net import hub, stores
+from corpus_cli.core.net.listings import Listings
 from corpus_cli.core.net.lists import Entry
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.urls import STORES, public, scheme_of, unsigned
@@ -21,14 +20,6 @@ from corpus_cli.core.tasks import Progress, silent
 from corpus_cli.core.text.detect import is_bystander
 
 _OUTPUTS = {"raw", "dedup", "tokens", "manifests", "listings", "export", "report.html"}  # Of a workspace.
-
-
-class Listing(Struct, frozen=True):
-    """The files of a Hub source, kept on disk so that the Hub is asked once."""
-
-    pinned: str
-    files: list[SourceFile]
-    version: int = 1
 
 
 def _walk(path: str) -> Iterator[str]:
@@ -57,21 +48,6 @@ def _local_files(source: str) -> list[SourceFile]:
     return [SourceFile(path, os.path.getsize(path)) for path in paths]
 
 
-def _hub_listing(
-    pins: Path, network: Network, allow_partial: bool, refresh: bool, answers: dict, source: str
-) -> Listing:
-    def path_of(spelling: str) -> Path:
-        return pins / f"{fingerprint(http.hub_endpoint(), spelling, allow_partial)[:32]}.json"
-
-    with locked(path_of(source).with_suffix(".lock")):
-        listing = None if refresh else recall(path_of(source), Listing)
-        if listing is None:
-            listing = Listing(*hub.list_files(source, network, allow_partial, answers))
-            for spelling in (listing.pinned, source):
-                write_json(path_of(spelling), listing)
-        return listing
-
-
 def resolve(
     entries: Sequence[Entry],
     pins: Path,
@@ -91,14 +67,14 @@ def resolve(
     """
     files: dict[str, SourceFile] = {}
     pinned: dict[str, str] = {}
-    repeats, hub_listing = 0, partial(_hub_listing, pins, network, allow_partial, refresh, {})
+    repeats, listings = 0, Listings(pins, network, allow_partial, refresh, progress)
     for source, sha256 in entries:
         scheme, root = scheme_of(source), source
         if limit and len(files) >= limit and scheme in ("hf", *STORES):
             continue
         try:
             if scheme == "hf":
-                listing = hub_listing(hub.at_commit_of(source, commits))
+                listing = listings.of(hub.at_commit_of(source, commits))
                 found, root, pinned[source] = listing.files, listing.pinned, listing.pinned
             elif scheme in STORES:
                 found = stores.list_objects(source, network)
@@ -109,7 +85,7 @@ def resolve(
                 raise CorpusError("it is not the one file that has the sha256 given after it")
         except CorpusError as error:
             if not failed:
-                raise CorpusError(f"{public(source)}: {error}") from None
+                raise error.about(public(source)) from None
             failed(f"{public(source)}: {error}")
             continue
         for file in found:
