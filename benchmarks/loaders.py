@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
+from benchmarks import made_up
 from benchmarks.measure import Data, figure, module
-from corpus_cli.core.token_files import token_writer
 from corpus_cli.core.workspace import Workspace
 from loader import SlidingWindowDataset, Source, TokenLoader, make_dataloader
 
@@ -42,12 +41,12 @@ def epochs(workspace: Path, **options: Any) -> Iterator[Any]:
 
 
 def rates(*feeds: Iterator[Any], batches: int = BATCHES) -> list[float]:
-    """Each feed's best million tokens a second. They take turns."""
+    """Each feed's best million tokens in a second of CPU time. They take turns."""
     seconds = np.empty((ROUNDS, len(feeds)))
     for round_, index in np.ndindex(seconds.shape):
-        started = time.perf_counter()
+        started = time.process_time()
         deque(islice(feeds[index], batches), maxlen=1)
-        seconds[round_, index] = time.perf_counter() - started
+        seconds[round_, index] = time.process_time() - started
     return (batches * ROWS * LENGTH / 1e6 / seconds.min(axis=0)).tolist()
 
 
@@ -72,27 +71,13 @@ def loaders(data: Data) -> None:
     figure("the same with positions, document ids, cu_seqlens and masks", rate, "M tokens/s")
 
 
-def _simulated(data: Data, shards: int) -> Path:
-    """A workspace whose shards are all links to one real file of 100 million tokens in 100,000 documents."""
-    model, workspace = Workspace(data.prepared).tokenized(), Workspace(data.scratch())
-    with token_writer(workspace.tokens / "0.h5", model.vocabulary) as writer:
-        borders = np.sort(np.random.default_rng(0).integers(0, 10**8 - 10**5, 10**5 - 1))
-        writer.add(np.split(np.zeros(10**8 - 10**5, np.uint16), borders), list(range(10**5)))
-        file = writer.finish("tokens/0.h5")
-    for number in range(1, shards):
-        (workspace.tokens / f"{number}.h5").hardlink_to(workspace.tokens / "0.h5")
-    entries = [replace(model.shards[0], name=str(n), train=replace(file, path=f"tokens/{n}.h5")) for n in range(shards)]
-    workspace.publish(replace(model, shards=entries))
-    return workspace.root
-
-
 def trillion(data: Data) -> None:
     """A new process opens the loader and seeks to the last step of a pass. Imports are not counted."""
-    found = module("loaders", _simulated(data, 10_000), "concat", data.scratch()).output
+    found = module("loaders", *made_up.workspaces(data, 10_000, 10**8), "concat", data.scratch()).output
     figure("10^12 tokens in 10,000 shards: open and seek", found["seconds"], "s", most=1)
     figure("  memory that this adds", found["mib"], "MiB", most=100)
     figure("  then the first batch, of 512 rows", found["batch_seconds"], "s")
-    arguments = _simulated(data, 100), "best_fit", data.scratch()
+    arguments = *made_up.workspaces(data, 100, 10**8), "best_fit", data.scratch()
     for name in ("best_fit, 10^7 documents: the first opening, which packs", "  a later opening"):
         figure(name, module("loaders", *arguments).output["seconds"], "s")
 
