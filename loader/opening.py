@@ -114,5 +114,6 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
             from loader.streamed.source import StreamedSource
 
             cache = cache or Cache(options.cache_folder, options.cache_limit)
-            opened[name] = StreamedSource(name, source, vocabulary, options, cache)
+            with cache_errors(cache.folder):
+                opened[name] = StreamedSource(name, source, vocabulary, options, cache)
     return opened, vocabulary

@@ -17,7 +17,7 @@ def private_cache(tmp_path_factory, pytestconfig):
         (shared / "cache/kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORPUS_CACHE", str(shared / "cache"))
-        for name in ("CORPUS_DIR", "RANK", "WORLD_SIZE"):
+        for name in ("CORPUS_DIR", "RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
             patch.delenv(name, raising=False)
         yield
 

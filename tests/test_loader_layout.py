@@ -1,12 +1,15 @@
 """The loader's imports run one way."""
 
+import re
 import subprocess
 import sys
 from collections import defaultdict
 from graphlib import TopologicalSorter
+from inspect import getdoc, signature
 
 import pytest
 
+import loader
 from tests.support import prepare, prose
 from tests.test_layers import ROOT, imports
 
@@ -38,3 +41,9 @@ print(*sys.modules)
     command = [sys.executable, "-c", script, prepare(tmp_path, [prose(1, 5)])]
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "loader.stored" in modules and [name for name in modules if name.startswith("loader.streamed")] == []
+
+
+@pytest.mark.parametrize("name", ["TokenLoader", "Source", "SlidingWindowDataset", "make_dataloader"])
+def test_every_public_argument_is_documented(name):
+    public = getattr(loader, name)
+    assert re.findall(r"^    \**(\w+): ", getdoc(public), re.MULTILINE) == list(signature(public).parameters)

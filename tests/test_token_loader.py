@@ -251,6 +251,11 @@ print(sorted(sys.modules.keys() & {{"typer", "rich", "numba", "requests", "pyarr
         ({"phases": {3: 0.5}}, "phases must map"),
         ({"phases": {3: {"dat": 1}}}, "did you mean 'data'"),
         ({"phases": {3: {"data": 0}}}, "every weight is 0 from step 3"),
+        ({"phases": {3: {"data": 10**400}}}, "must be 0 or more, up to"),
+        ({"global_batch_size": 2**64}, "global_batch_size must be at most"),
+        ({"global_batch_size": 2**27, "cu_seqlens": True}, "cu_seqlens is int32"),
+        ({"order_version": 3}, "order_version must be at most 2"),
+        ({"retries": -1}, "^retries= cannot be negative"),
         ({"eos_token": "</s>"}, "go with tokenizer="),
         ({"sources": "no/such/folder"}, "no workspace, file or folder at no/such/folder"),
         ({"sources": ["a", "b"]}, "name the sources"),
@@ -277,3 +282,33 @@ def test_very_long_rows_are_the_stored_ones(tmp_path):
     ids = [token for document in stored_documents(root) for token in document]
     expected = [tuple(ids[start : start + length]) for start in range(0, len(ids) - length, length)]
     assert sorted(rows_of(TokenLoader(root, length, 1, steps=len(expected)))) == sorted(expected) != []
+
+
+def test_a_step_whose_rows_cannot_be_numbered_is_refused_and_the_last_that_can_is_served(web):
+    stored = stored_rows(web)
+    loader, last = TokenLoader(web, T, len(stored)), (2**63 - 1) // len(stored) - 1
+    loader.seek(last)
+    assert sorted(rows_of([next(batches := iter(loader))])) == sorted(stored)
+    for call in (
+        lambda: next(batches),
+        lambda: loader.seek(2**60),
+        lambda: loader.provenance(last + 1),
+        lambda: loader.plan(2**64),
+        lambda: loader.load_state_dict(loader.state_dict() | {"step": 2**60}),
+        lambda: next(iter(TokenLoader(web, T, 512, skip=[(0, 2**55)]))),
+    ):
+        with pytest.raises(ValueError, match="is too far"):
+            call()
+
+
+def test_limits_that_no_run_reaches_change_nothing(spaces):
+    sources = spaces | {"web": Source(spaces["web"], max_epochs=10**30, on_exhausted="redistribute")}
+    far = {"steps": 10**30, "phases": {2**62: {"web": 5}, 10**25: {"web": 0}}, "skip": [(2**70, 2**80)]}
+    assert rows_of(islice(TokenLoader(sources, T, 4, **far), 30)) == rows_of(TokenLoader(spaces, T, 4, steps=30))
+
+
+@pytest.mark.parametrize("steps", [None, 5])
+@pytest.mark.parametrize("options", [{}, {"batch_size": None}, {"shuffle": True}, {"num_workers": 1}])
+def test_a_dataloader_around_it_is_told_to_go(web, steps, options):
+    with pytest.raises((TypeError, ValueError), match="loop over it, with no DataLoader"):
+        next(iter(torch.utils.data.DataLoader(TokenLoader(web, T, 4, steps=steps), **options)))

@@ -175,3 +175,25 @@ def test_a_corpus_too_short_for_one_batch_says_so(size):
 def test_an_array_must_hold_ids_in_one_dimension(data):
     with pytest.raises(ValueError, match="1-D array of integers"):
         SlidingWindowDataset(data, 2)
+
+
+@pytest.mark.parametrize("data", [[], np.zeros(0, np.uint16), torch.zeros(0, dtype=torch.int64)])
+def test_empty_ids_are_refused(data):
+    with pytest.raises(ValueError, match="holds no ids"):
+        SlidingWindowDataset(data, 2)
+
+
+def test_count_windows_takes_its_arguments_by_either_name():
+    count = SlidingWindowDataset.count_windows
+    assert count(num_ids=10, context_length=4, stride=2) == count(N=10, T=4, stride=2) == count(10, 4, 2) == 3
+    assert (count(10, context_length=4), count(np.uint32(3), 4)) == (2, 0)
+    with pytest.raises(ValueError, match="once each"):
+        count(10, 4, num_ids=10)
+
+
+def test_numbers_past_int64_do_not_wrap_around(root):
+    dataset = SlidingWindowDataset(root, 4, stride=2**64)
+    assert [inputs.tolist() for inputs, _ in dataset] == [list(ids_of(root)[:4])]
+    for indices in ([2**64], np.array([2**64 - 1], np.uint64)):
+        with pytest.raises(IndexError):
+            dataset.__getitems__(indices)

@@ -25,7 +25,6 @@ from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import SCRATCH_PATTERN, locked
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.tasks import advance
-from loader.options import cache_errors
 
 T = TypeVar("T")
 GRACE = 2.0  # Seconds for the other ranks to leave the last window by themselves.
@@ -173,9 +172,9 @@ class Cache:
 
     def hold(self, entries: list[CacheEntry[T]], stack: ExitStack) -> list[T]:
         """The entries' contents, safe from eviction until the stack closes. Processes share out the building."""
-        with cache_errors(self.folder), suppress(NoRoom):
+        with suppress(NoRoom):
             return self._gather(entries, stack, self._claim, gives_way=True)
-        with cache_errors(self.folder), ExitStack() as turn:
+        with ExitStack() as turn:
             for _ in _tries():
                 with suppress(BlockingIOError):
                     turn.enter_context(locked(self._locks / "turn", wait=False))

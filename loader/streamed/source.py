@@ -21,7 +21,7 @@ from corpus_cli.core import engines
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.settings import MIB, require
-from loader.options import Options, cache_errors, flags_as_arguments
+from loader.options import Options, as_argument, cache_errors, flags_as_arguments
 from loader.permutation import key_of, permute, shuffled
 from loader.source import Source
 from loader.state import EndSeen, ShuffleWindow, SourceState
@@ -47,11 +47,10 @@ class StreamedSource:
         self._adopt(self._list({}))
         self.resume(None, None)
         for advice in engines.advice(options.tokenizers, vocabulary, options.engine, bool(options.eos_token)):
-            warnings.warn(str(advice.worded("{}=".format)), stacklevel=1)
+            warnings.warn(str(advice.worded(as_argument)), stacklevel=1)
 
     def _list(self, pins: dict[str, str]) -> PinnedFiles:
-        with flags_as_arguments(), cache_errors(self.cache.folder):
-            return list_source(self._source, self.cache.folder / "listings", self._options.network, pins)
+        return list_source(self._source, self.cache.folder / "listings", self._options.network, pins)
 
     def _adopt(self, listing: PinnedFiles) -> None:
         self._listing, self._group = listing, lru_cache(maxsize=4)(self._windows_of)
@@ -62,7 +61,8 @@ class StreamedSource:
         return {"data": listing.identity, "text_field": self._source.text_field, **order}
 
     def listing_for(self, saved: SourceState) -> PinnedFiles:
-        return self._listing if (saved.pins or {}) == self._listing.pins else self._list(saved.pins or {})
+        with flags_as_arguments(), cache_errors(self.cache.folder):
+            return self._listing if (saved.pins or {}) == self._listing.pins else self._list(saved.pins or {})
 
     def check_state(self, saved: SourceState | None) -> None:
         if saved and saved.window_cut not in (None, WINDOW_CUT):
@@ -153,7 +153,8 @@ class StreamedSource:
     def reach(self, count: int) -> None:
         """Learn the windows that hold the first `count` rows."""
         while (last := self._seen[-1]).first_row + (last.rows or 0) < count:
-            window = last if last.rows is None else self._after(last)
+            with cache_errors(self.cache.folder):
+                window = last if last.rows is None else self._after(last)
             if window.epoch and not window.first_row:
                 raise UsageError(
                     f"{self._source.shown} is too short for one row; raise shuffle_window, or lower context_length"
@@ -161,7 +162,7 @@ class StreamedSource:
             if window.epoch == self._source.epochs:
                 self.state = replace(self.state, ends={**(self.state.ends or {}), window.epoch: window.first_row})
                 raise EndSeen
-            with self._reading:
+            with self._reading, cache_errors(self.cache.folder):
                 self._seen[len(self._seen) - (window is last) :] = [self._enter(window)[0]]
 
     def _holding(self, number: int) -> ShuffleWindow:
@@ -179,7 +180,7 @@ class StreamedSource:
     def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
         groups, start = [], 0
         while start < len(numbers):
-            with self._reading:
+            with self._reading, cache_errors(self.cache.folder):
                 rows = self._read_in_window(numbers[start:], with_spans)
             groups.append((np.arange(start, start := start + len(rows.counts)), rows))
         return Rows.merge(groups)
