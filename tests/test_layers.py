@@ -76,3 +76,9 @@ next(iter(TokenLoader(sys.argv[1], 8, 2)))
 """
     found = imported_by("-c", script, prepare(tmp_path, [prose(1, 5)]))
     assert "torch" in found and not found & {"stages", "numba", "requests", "pyarrow", *TERMINAL}
+
+
+@pytest.mark.parametrize("command", [["status"], ["tokenize", "--tokenizer", "bytes"]], ids=["status", "tokenize"])
+def test_a_command_that_runs_no_kernel_does_not_import_numba(tmp_path, command):
+    found = imported_by("-m", "corpus_cli", *command, "--dir", prepare(tmp_path, [prose(1, 5)], dedup=True))
+    assert "stages" in found and not found & {"numba", "llvmlite"}
