@@ -1,6 +1,7 @@
 """The stages against their floors, with two workers, and on ten times the data."""
 
 import os
+import random
 import shutil
 import string
 from functools import partial
@@ -80,6 +81,27 @@ def scale(data: Data) -> None:
         figure("  peak memory on ten times the data", one.mib, "MiB")
         figure("  two workers against one, in wall time", one.wall / two.wall, "times", least=1.7)
         shutil.rmtree(large)
+
+
+def long_documents(data: Data) -> None:
+    """What explain and report need for two near-duplicates of 32 MB, over what they need for two of 32 kB."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 8))) for _ in range(50_000)]
+    kinds = {
+        "lines of words": [word + rng.choice("    \n") for word in words],
+        "Chinese": list(map(chr, range(0x4E00, 0x9000))),
+    }
+    for kind, pieces in kinds.items():
+        peaks = []
+        for size in (32_000, 32_000_000):
+            text = "".join(rng.choices(pieces, k=size * len(pieces) // len("".join(pieces).encode())))
+            copy = f"A start. {text[: len(text) // 2]} A middle. {text[len(text) // 2 :]} An end."
+            path = data.scratch() / "long.jsonl"
+            path.write_bytes(msgspec.json.Encoder().encode_lines([{"text": text}, {"text": copy}]))
+            afresh("dedup", workspace := data.downloaded([path]))
+            peaks.append([run(*CORPUS, *line, "--dir", workspace).mib for line in (["explain", "0:2"], ["report"])])
+        for command, short, long in zip(("explain", "report"), *peaks):
+            figure(f"{command}, {kind}: peak memory", (long - short) * 2**20 / size, "times one", most=6)
 
 
 def download(data: Data) -> None:

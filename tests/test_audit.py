@@ -1,10 +1,12 @@
 import random
+import tracemalloc
 
 import pytest
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import DownloadSettings, TokenizeSettings
 from corpus_cli.stages.audit import explain, restore
+from corpus_cli.stages.dedup.shingles import jaccard
 from corpus_cli.stages.diff import compare
 from corpus_cli.stages.download import download
 from corpus_cli.stages.tokenize import tokenize
@@ -93,6 +95,21 @@ def test_a_comparison_holds_both_texts_whole_and_calls_only_equal_parts_the_same
         assert "".join(stretch.new for stretch in stretches).split() == new.split()
         assert all(stretch.old == stretch.new for stretch in stretches if stretch.same)
         assert all(stretch.same for stretch in stretches) == (old == new)
+
+
+@pytest.mark.parametrize("alphabet", ["abcdefgh🙂  \n", "".join(map(chr, range(0x4E00, 0x4F00)))], ids=["words", "han"])
+def test_comparing_long_documents_holds_no_object_for_each_word(monkeypatch, alphabet):
+    monkeypatch.setattr("corpus_cli.stages.dedup.shingles.STEP", 1 << 15, raising=False)
+    old = "".join(random.Random(0).choices(alphabet, k=100_000)) * 10
+    new = f"{old[:700_000]} CHANGED {old[700_000:]}"
+    jaccard("The kernels are", "loaded first.", 5)
+    tracemalloc.start()
+    stretches, similarity = compare(old, new), jaccard(old, new, 5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert ["CHANGED" in stretch.new for stretch in stretches if not stretch.same] == [True]
+    assert 0.999 < similarity < 1
+    assert peak < 3 * len(old.encode()) + 6 * 2**20
 
 
 def test_restore_brings_one_document_back_and_tokenizes_only_its_shard(workspace):

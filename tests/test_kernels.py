@@ -77,7 +77,9 @@ def test_signatures_are_part_of_the_stored_format():
     ]
 
 
-def test_jaccard_is_that_of_the_sets_of_runs():
-    texts = soup(8)[:60]
+@pytest.mark.parametrize(("step", "width"), [(1 << 18, 2), (7, 1), (7, 2), (16, 13)])
+def test_jaccard_is_that_of_the_sets_of_runs(monkeypatch, step, width):
+    monkeypatch.setattr("corpus_cli.stages.dedup.shingles.STEP", step)
+    texts = [text[:300] for text in soup(8)[:40]]
     for first, second in pairwise(texts):
-        assert jaccard(first, first + second, 2) == float(true_jaccard(first, first + second, 2))
+        assert jaccard(first, first + second, width) == float(true_jaccard(first, first + second, width))

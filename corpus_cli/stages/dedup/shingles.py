@@ -12,7 +12,15 @@ from corpus_cli.core.text.records import Utf8
 from corpus_cli.stages.dedup import json_kernels, text_kernels
 from corpus_cli.stages.kernels import preload
 
+STEP = 1 << 18  # Characters of a long text that `jaccard` hashes at a time.
+PASSES = 8  # Over such a text, each for a share of its hashes: at 8 bytes a word, they can outweigh it fourfold.
 _ESCAPES = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8).copy()
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """It sorts `values` in place. np.unique takes ten times as long."""
+    values.sort()
+    return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
 
 
 class Hashes(NamedTuple):
@@ -25,10 +33,8 @@ class Hashes(NamedTuple):
         return np.split(self.values, self.ends[:-1])
 
     def sets(self) -> Iterator[np.ndarray]:
-        """Each document's distinct hashes, sorted. np.unique takes ten times as long."""
-        for values in self.split()[: len(self.ends)]:
-            values.sort()
-            yield values[np.append(True, values[1:] != values[:-1])]
+        """Each document's distinct hashes, sorted."""
+        return map(_distinct, self.split()[: len(self.ends)])
 
 
 @cache
@@ -91,8 +97,40 @@ def signatures_of(shingles: Hashes, size: int) -> np.ndarray:
     return signatures
 
 
+def _word_border(text: str, start: int) -> int:
+    """The first place from `start` that lies inside no word."""
+    for first in range(start, len(text), 1024):
+        entries = word_table()[np.frombuffer(text[first : first + 1024].encode("utf-32-le"), "<u4")]
+        if len(borders := np.flatnonzero((entries == 0) | (entries >= text_kernels.UNSPACED))):
+            return first + int(borders[0])
+    return len(text)
+
+
+def _shingles_in_steps(text: str, width: int) -> Iterator[np.ndarray]:
+    start, carried, is_short = 0, np.empty(0, np.uint64), True
+    while start < len(text):
+        stop = _word_border(text, start + STEP)
+        # A part with no word would be hashed as one word, so each gets a last word that is then dropped.
+        words = np.append(carried, words_of([text[start:stop].encode() + b" a"]).values[:-1])
+        start, carried = stop, words[max(0, len(words) - width + 1) :].copy()
+        if len(words) >= width:
+            is_short = False
+            yield shingles_of(Hashes(words, np.array([len(words)])), width).values
+    if is_short:
+        yield shingles_of(words_of([text.encode()]), width).values
+
+
+def _share_of_set(text: str, width: int, share: int, shares: int) -> np.ndarray:
+    parts = [_distinct(values[values & (shares - 1) == share]) for values in _shingles_in_steps(text, width)]
+    return _distinct(np.concatenate(parts))
+
+
 def jaccard(first: str, second: str, width: int) -> float:
     """The true similarity of two texts."""
-    left, right = shingles_of(words_of([first.encode(), second.encode()]), width).sets()
-    shared = len(np.intersect1d(left, right, assume_unique=True))
-    return shared / (len(left) + len(right) - shared)
+    passes = PASSES if len(first) + len(second) > 4 * STEP else 1
+    total = either = 0
+    for share in range(passes):
+        left, right = (_share_of_set(text, width, share, passes) for text in (first, second))
+        total += len(left) + len(right)
+        either += len(_distinct(np.append(left, right)))
+    return (total - either) / either

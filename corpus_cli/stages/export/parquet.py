@@ -107,7 +107,7 @@ def _drain(buffer: io.BytesIO, file: BinaryIO) -> None:
 def _write(types: Types, task: tuple[KeptShard, Path]) -> Path | None:
     shard, path = task
     schema = pa.schema({name: pa.string() if kind is None else kind for name, kind in types.items()})
-    # pyarrow aborts the process if it closes a file after a failed write, so it writes each row group to memory.
+    # pyarrow aborts the process if a write fails while it cuts pages, so it writes each row group to memory.
     buffer, rows = io.BytesIO(), 0
     with atomic_file(path) as file:
         # Pages end where the content says, so a small change leaves most bytes of the file as they were.
