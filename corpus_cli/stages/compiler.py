@@ -77,7 +77,7 @@ def _describe(value: Any, functions: list[FunctionType], names: list[str]) -> An
         return [getattr(value, "_fields", ()), *(_describe(item, functions, names) for item in value)]
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-    return getattr(value, "__qualname__", None) or repr(value)
+    return getattr(value, "__qualname__", None) or repr(value), getattr(value, "_fields", ())
 
 
 class _Entries:
