@@ -241,7 +241,9 @@ class TokenLoader:
         order, share, count = self._order, self._share, 1
         step, served, sources = position
         micro_batches = share.batches
-        most_rows = MAX_LOOKAHEAD_WITH_SPANS if self._format.needs_spans or order.streamed else MAX_LOOKAHEAD
+        max_rows = MAX_LOOKAHEAD_WITH_SPANS if self._format.needs_spans or order.streamed else MAX_LOOKAHEAD
+        if not order.streamed:  # Each source costs the same few hundred NumPy calls, however few of the rows it has.
+            max_rows *= min(8, 1 + len(order.sources) // 12)
         while steps := share.steps_from(step, count, order.steps):
             order.check_step(steps.start + 1)
             steps = steps[: order.max_steps - steps.start]
@@ -262,7 +264,7 @@ class TokenLoader:
                     # `sources` belongs to `step`, which lies before any skipped steps.
                     yield batch, (steps.start + done if done else step, begun, sources if begun else after)
             step, served, sources = steps[-1] + 1, 0, after
-            count = min(4 * count, max(1, most_rows * share.ranks // share.batch_size))
+            count = min(4 * count, max(1, max_rows * share.ranks // share.batch_size))
 
     def close(self) -> None:
         """End the background threads and let go of cached blocks. Leaving a `for` loop does this too."""
