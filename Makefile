@@ -3,6 +3,7 @@ BIN := .venv/bin
 OLD_TOKENIZERS := build/tokenizers-0.23
 BENCH = $(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
 OLDEST_TOKENIZERS := build/tokenizers-0.21
+TRANSFORMERS := build/transformers-5.27
 
 .PHONY: setup demo test bench bench-peers check-exports
 
@@ -27,18 +28,23 @@ $(OLD_TOKENIZERS): | .venv/.installed
 $(OLDEST_TOKENIZERS): | .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --target $@ tokenizers==0.21.0
 
+# transformers with the tokenizers that it requires. What else it needs comes with `dev`.
+$(TRANSFORMERS): | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ "transformers==5.27.*" safetensors "tokenizers==0.23.*"
+
 demo: .venv/.installed
 	$(BIN)/corpus build configs/demo.toml --lock manifests/demo.lock --dir build/demo
 	$(BIN)/corpus status --dir build/demo
 	$(BIN)/python examples/demo.py build/demo
 	@echo "To see what dedup did: $(BIN)/corpus report --dir build/demo"
 
-test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS)
+test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS) $(TRANSFORMERS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=$(abspath $(OLD_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
 	PYTHONPATH=$(abspath $(OLDEST_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
+	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest --quiet -m transformers
 	$(BIN)/pytest --quiet -n 2 --dist worksteal
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --quiet -n 2 -m kernels
 
