@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -96,3 +96,14 @@ class Source:
     @property
     def read(self) -> ReadSettings:
         return ReadSettings(self.text_field, float(self.max_bad_fraction), parse_size(self.max_record_size))
+
+
+def named_sources(sources: Any, lock: StrPath | None) -> dict[str, Source]:
+    require(not isinstance(sources, list | tuple), "name the sources, as in {'web': Source(...), 'code': Source(...)}")
+    given = sources if isinstance(sources, Mapping) else {"data": sources}
+    require(
+        given and all(isinstance(name, str) for name in given), "sources needs at least one entry, named by a string"
+    )
+    require(lock is None or len(given) == 1, "a lock pins one workspace; give each Source its own lock=")
+    named = {name: source if isinstance(source, Source) else Source(source) for name, source in sorted(given.items())}
+    return {name: replace(source, lock=source.lock if lock is None else lock) for name, source in named.items()}

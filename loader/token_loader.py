@@ -4,7 +4,6 @@ import atexit
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +13,7 @@ from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.settings import ENGINES, Network, parse_size, require, require_choice
 from loader import state as states
 from loader.batches import BatchFormat, MicroBatch
+from loader.feed import Feed, Position, make_batches
 from loader.opening import open_sources
 from loader.options import Options, flags_as_arguments
 from loader.order import provenance
@@ -21,16 +21,11 @@ from loader.order.ranks import Ranks
 from loader.order.sequence import Order, Phases, ValidationOrder, make_plan
 from loader.order.share import Share
 from loader.prefetch import Prefetcher, to_device
-from loader.source import MAX_SIZE, Source, StrPath, whole_number
+from loader.source import MAX_SIZE, Source, StrPath, named_sources, whole_number
 from loader.stored.workspaces import SPLITS
 
-MAX_LOOKAHEAD = 16_384  # Rows that are located at a time.
-MAX_LOOKAHEAD_WITH_SPANS = 512  # Finding document borders, or copying streamed rows, costs more than locating.
 TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
-# What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
-_Position = tuple[int, int, dict[str, states.SourceState]]
-_Feed = Iterator[tuple[MicroBatch, _Position]]
 _NO_DATALOADER = "a TokenLoader makes its own batches and shares them among ranks; loop over it, with no DataLoader"
 
 
@@ -131,7 +126,7 @@ class TokenLoader:
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "cuda":
             require(torch.cuda.is_available(), f"device={device!r} needs CUDA, which this PyTorch cannot use")
-        named = _named(sources, lock)
+        named = named_sources(sources, lock)
         options = Options(
             *(self.context_length, packing, whole_number("seed", seed, 0), split, cache_dir),
             None if cache_limit is None else parse_size(cache_limit),
@@ -168,10 +163,10 @@ class TokenLoader:
             "split": split,
             "tokenizer": vocabulary.identity[:32],
         }
-        self._feed: _Feed | None = None
+        self._feed: Feed | None = None
         self._prefetcher: Prefetcher | None = None
         self._loop: object = None  # Marks the newest iterator, until it ends.
-        self._position: _Position = (0, 0, self._order.source_states(0))
+        self._position: Position = (0, 0, self._order.source_states(0))
         self._batches, self._first_wait, self._waited = 0, 0.0, 0.0
 
     @property
@@ -229,42 +224,13 @@ class TokenLoader:
                 if restarts:
                     self.seek(0)
 
-    def _start(self) -> _Feed:
-        self._feed = self._produce(self._position)
+    def _start(self) -> Feed:
+        self._feed = make_batches(self._order, self._share, self._format, self._position)
         if self._device or self._order.streamed:
             depth = max(2, min(256, TOKENS_AHEAD // (self.micro_batch_size * self.context_length)))
             self._feed = self._prefetcher = Prefetcher(self._feed, depth)
             atexit.register(self.close)
         return self._feed
-
-    def _produce(self, position: _Position) -> _Feed:
-        order, share, count = self._order, self._share, 1
-        step, served, sources = position
-        micro_batches = share.batches
-        max_rows = MAX_LOOKAHEAD_WITH_SPANS if self._format.needs_spans or order.streamed else MAX_LOOKAHEAD
-        if not order.streamed:  # Each source costs the same few hundred NumPy calls, however few of the rows it has.
-            max_rows *= min(8, 1 + len(order.sources) // 12)
-        while steps := share.steps_from(step, count, order.steps):
-            order.check_step(steps.start + 1)
-            steps = steps[: order.max_steps - steps.start]
-            # A streamed source must not wait for a window that the trainer does not need yet.
-            if len(steps) > 1 and not order.stays_in_windows(sources, steps.stop):
-                count = len(steps) // 2
-                continue
-            try:
-                rows = order.read(share.rows(steps), self._format.needs_spans)
-                order.follow(steps[-1] + 1)
-            except states.EndSeen:
-                order.rebuild_mixture()
-                continue
-            after = order.source_states(steps[-1] + 1)
-            for index, batch in enumerate(self._format.batches(rows)):
-                if index >= served:
-                    done, begun = divmod(index + 1, micro_batches)
-                    # `sources` belongs to `step`, which lies before any skipped steps.
-                    yield batch, (steps.start + done if done else step, begun, sources if begun else after)
-            step, served, sources = steps[-1] + 1, 0, after
-            count = min(4 * count, max(1, max_rows * share.ranks // share.batch_size))
 
     def close(self) -> None:
         """End the background threads and let go of cached blocks. Leaving a `for` loop does this too."""
@@ -351,14 +317,3 @@ class TokenLoader:
             **dict.fromkeys(CACHE_STATS, 0),
             **(self._cache.counts if self._cache else {}),
         }
-
-
-def _named(sources: Any, lock: StrPath | None) -> dict[str, Source]:
-    require(not isinstance(sources, list | tuple), "name the sources, as in {'web': Source(...), 'code': Source(...)}")
-    given = sources if isinstance(sources, Mapping) else {"data": sources}
-    require(
-        given and all(isinstance(name, str) for name in given), "sources needs at least one entry, named by a string"
-    )
-    require(lock is None or len(given) == 1, "a lock pins one workspace; give each Source its own lock=")
-    named = {name: source if isinstance(source, Source) else Source(source) for name, source in sorted(given.items())}
-    return {name: replace(source, lock=source.lock if lock is None else lock) for name, source in named.items()}
