@@ -24,6 +24,7 @@ def step(value):
     return value + 1
 """
 KERNELS = """
+import numpy as np
 import trial_parts
 from trial_parts import step
 from corpus_cli.stages.kernels import U8, kernel, load8, read_at, store8, unsigned, write_at
@@ -39,6 +40,10 @@ def move(values: U8, source: int, target: int) -> None:
 @kernel
 def copy(descriptor: int, values: U8, stop: int):
     return read_at(descriptor, values[2:stop], 1), write_at(descriptor, values[:stop], 0)
+
+@kernel
+def hashed(value: int):
+    return hash(("a", value)), np.zeros(value).sum()
 """
 VALUES = np.arange(10, dtype=np.uint8)
 
@@ -58,6 +63,11 @@ def imported(tmp_path, monkeypatch):
 
     yield lambda: forget() or importlib.import_module("trial_kernels")
     forget()
+
+
+def run_python(script, folder, **variables):
+    path = os.pathsep.join([str(folder), str(Path(__file__).parents[1])])
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables | {"PYTHONPATH": path}, check=True)
 
 
 def picked(kernels):
@@ -137,9 +147,18 @@ for function, *indices in [(k.pick, 10), (k.pick, -1), (k.move, 3, 0), (k.move, 
     pytest.raises(IndexError, function, values, *indices)
 """
     picked(imported())
-    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[1])])
-    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "PYTHONPATH": path}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    run_python(script, tmp_path, NUMBA_BOUNDSCHECK="1")
+
+
+def test_another_process_loads_only_as_much_of_numba_as_a_cached_kernel_needs(imported, tmp_path):
+    script = """
+import sys, numpy as np, trial_kernels as k
+assert k.pick(np.arange(10, dtype=np.uint8), 4) == 15 and "numba.np.linalg" not in sys.modules
+assert k.hashed(7) == (hash(("a", 7)), 0) and not k.hashed.dispatcher().stats.cache_misses
+"""
+    picked(kernels := imported())
+    kernels.hashed(7)  # It links to a secret that only numba's compiler provides.
+    run_python(script, tmp_path)
 
 
 def test_kernels_refuse_to_run_as_plain_python(imported, monkeypatch):

@@ -14,17 +14,18 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import llvmlite
+import llvmlite.binding
 import numba
 import numpy as np
 from numba import extending, types
 from numba.core import caching, serialize
+from numba.core.runtime import rtsys
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, user_cache, write_bytes
 from corpus_cli.stages.kernels import read_at, write_at
 
-VERSION = 1  # Of an entry's format, and of what this file adds to compiled code.
+VERSION = 2  # Of an entry's format, and of what this file adds to compiled code.
 OPTIONS: dict[str, Any] = {"error_model": "numpy"}  # Division does not test for zero.
 NO_CACHE = (OSError, RuntimeError, CorpusError)  # Read-only, full, or with no home folder to lie in.
 
@@ -122,13 +123,34 @@ class _Locator(caching._CacheLocator):
     get_source_stamp = get_disambiguator = ensure_cache_path = get_cache_path
 
 
+class _Code(caching.CompileResultCacheImpl):
+    """numba's stored code, with the names of all that it links to."""
+
+    _locator_classes: Any = (_Locator,)
+
+    def reduce(self, result: Any) -> Any:
+        module = llvmlite.binding.parse_assembly(result.library.get_llvm_str())
+        needed = [value.name for value in (*module.functions, *module.global_variables) if value.is_declaration]
+        return [name for name in needed if not name.startswith("llvm.")], super().reduce(result)
+
+    def rebuild(self, context: Any, stored: Any) -> Any:
+        needed, code = stored
+        rtsys.initialize(context)
+        if not all(map(llvmlite.binding.address_of_symbol, needed)):
+            context.refresh()
+        return super().rebuild(context, code)
+
+
 class _Cache(caching.FunctionCache):
-    class _impl_class(caching.CompileResultCacheImpl):
-        _locator_classes: Any = (_Locator,)
+    _impl_class = _Code
 
     def __init__(self, function: Callable[..., Any], folder: str) -> None:
         super().__init__(function)
         self._cache_file = _Entries(folder)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """numba would first import its whole compiler, SciPy and every plug-in, which doubles the start-up."""
+        return self._load_overload(signature, context)
 
 
 def cached_dispatcher(function: Callable[..., Any]) -> Any:
@@ -143,8 +165,9 @@ def cached_dispatcher(function: Callable[..., Any]) -> Any:
             extending.register_jitable(forceinline=True, **OPTIONS)(each)
     tools = sys.version, numba.__version__, llvmlite.__version__, np.__version__
     key = fingerprint(VERSION, code, function.__module__, tools, OPTIONS, bool(config.BOUNDSCHECK))
-    dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
+    dispatcher: Any = numba.njit(nogil=True, **OPTIONS)(function)
     dispatcher._cache = _Cache(function, f"{function.__name__}-{key[:16]}")
+    dispatcher._compilation_chain_init_hook = lambda: None  # It imports plug-ins, which only compiling needs.
     return dispatcher
 
 

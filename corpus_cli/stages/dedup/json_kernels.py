@@ -3,7 +3,7 @@
 import numpy as np
 
 from corpus_cli.stages.dedup.text_kernels import HIGH_BITS
-from corpus_cli.stages.kernels import I64, U8, U64, helper, kernel, load8, store8
+from corpus_cli.stages.kernels import I64, U8, U64, helper, kernel, load8, store8, unsigned
 
 SLACK = 16  # Bytes past the end of each buffer that the kernel may touch.
 ONES = np.uint64(0x0101010101010101)
@@ -34,12 +34,12 @@ def _hex(source: U8, i: int) -> int:
 @helper
 def _sequence(source: U8, i: int) -> int:
     """The length of the UTF-8 sequence at i, or 0 if it is not valid."""
-    lead, second = source[i], source[i + 1]
+    lead, second = source[unsigned(i)], source[unsigned(i + 1)]
     if not 0xC2 <= lead <= 0xF4 or second >> 6 != 2:
         return 0
     if lead < 0xE0:
         return 2
-    if source[i + 2] >> 6 != 2 or (lead == 0xE0 and second < 0xA0) or (lead == 0xED and second >= 0xA0):
+    if source[unsigned(i + 2)] >> 6 != 2 or (lead == 0xE0 and second < 0xA0) or (lead == 0xED and second >= 0xA0):
         return 0
     if lead < 0xF0:
         return 3
@@ -66,17 +66,17 @@ def unquote(source: U8, strings: int, escapes: U8, text: U8, ends: I64) -> int:
                 continue
             plain = _first_marked(marks)
             i, size = i + plain, size + plain
-            if source[i] == 0x22:
+            if source[unsigned(i)] == 0x22:
                 break
-            if source[i] != 0x5C:
-                while source[i] >= 0x80:
+            if source[unsigned(i)] != 0x5C:
+                while source[unsigned(i)] >= 0x80:
                     length = _sequence(source, i)
                     if not length:
                         return -1
                     store8(text, size, load8(source, i))
                     i, size = i + length, size + length
-            elif source[i + 1] != 0x75:
-                text[size] = escapes[source[i + 1]]
+            elif source[unsigned(i + 1)] != 0x75:
+                text[unsigned(size)] = escapes[source[unsigned(i + 1)]]
                 i, size = i + 2, size + 1
             else:
                 point, i = _hex(source, i + 2), i + 6
