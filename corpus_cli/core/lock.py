@@ -4,26 +4,28 @@ import os
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import field
 from msgspec.structs import asdict, replace
 
 from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import write_json
 from corpus_cli.core.manifest import (
-    CIRCUMSTANCES,
     DedupManifest,
     DownloadManifest,
     Manifest,
     Restored,
+    Subset,
     TokenizeManifest,
     check_version,
 )
+from corpus_cli.core.manifest.base import CIRCUMSTANCES, InSubset, Record
+from corpus_cli.core.manifest.download import reads_of
 from corpus_cli.core.settings import DedupSettings, ReadSettings, Settings, TokenizeSettings
 
-VERSION = 1
+VERSION = 2
 
 
-class LockedShard(Struct, frozen=True, forbid_unknown_fields=True):
+class LockedShard(InSubset, frozen=True, forbid_unknown_fields=True):
     source: str
     sha256: str
 
@@ -36,23 +38,28 @@ def _refuse(stage: str, differences: list[str]) -> None:
         )
 
 
-class Lock(Struct, frozen=True, forbid_unknown_fields=True):
+class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """In memory its local paths are absolute. In its file those that start with ./ or ../ lead from the file."""
 
     version: int
     manifests: dict[str, str]
     download: ReadSettings
+    subsets: list[Subset] = field(default_factory=list)
     dedup: DedupSettings | None
     tokenize: TokenizeSettings
     tokenizer_sha256: str
     restored: list[Restored]
+    removed: list[Restored] = field(default_factory=list)
     shards: list[LockedShard]
+
+    @property
+    def reads(self) -> dict[str, ReadSettings]:
+        return reads_of(self.download, self.subsets, self.shards)
 
     def check(self, manifest: Manifest) -> None:
         """Refuse a manifest that is not the locked one, and say what differs."""
-        assert isinstance(manifest, DownloadManifest | DedupManifest | TokenizeManifest)
         stage, locked = manifest.stage, self.manifests.get(manifest.stage)
-        self.check_settings(stage, manifest.settings)
+        self.check_settings(stage, manifest.pinned()[stage])
         _refuse(stage, self._differences(manifest))
         if manifest.parent and manifest.parent not in self.manifests.values():
             _refuse(stage, ["it was made from another download or other verdicts"])
@@ -69,18 +76,20 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True):
         elif settings or locked:
             _refuse(stage, [f"the lock was made {'with' if locked else 'without'} {stage}"])
 
-    def _differences(self, manifest: DownloadManifest | DedupManifest | TokenizeManifest) -> list[str]:
+    def _differences(self, manifest: Manifest) -> list[str]:
         differences = []
         if isinstance(manifest, DownloadManifest):
             if len(manifest.shards) != len(self.shards):
                 differences.append(f"there are {len(manifest.shards)} shards, not {len(self.shards)}")
             pairs = zip(manifest.shards, self.shards)
             differences += [f"{ours.source} has other content" for ours, its in pairs if ours.sha256 != its.sha256]
-        elif isinstance(manifest, DedupManifest):
-            if manifest.restored != self.restored:
-                differences.append("other documents are restored")
-        elif manifest.vocabulary.sha256 != self.tokenizer_sha256:
-            differences.append(f"the tokenizer is {manifest.vocabulary.source}, not {self.tokenize.tokenizer}")
+            if manifest.subsets != self.subsets:
+                differences.append("the subsets, or the flags that they are read with, are others")
+        elif isinstance(manifest, DedupManifest) and manifest.restored != self.restored:
+            differences.append("other documents are restored")
+        elif isinstance(manifest, TokenizeManifest) and manifest.vocabulary.sha256 != self.tokenizer_sha256:
+            ours, its = manifest.vocabulary.source, self.tokenize.tokenizer
+            differences.append(f"the tokenizer is {ours}, not {its}" if ours != its else f"{its} has other tokens")
         return differences
 
     def _moved(self, folder: Path, to_file: bool) -> "Lock":

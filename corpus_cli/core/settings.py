@@ -9,6 +9,7 @@ from corpus_cli.core.errors import Flag, UsageError, Words, suggestion
 
 T = TypeVar("T")
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+DEFAULT_SUBSET = "default"
 ENGINES = ("tokenizers", "gigatoken")
 
 
@@ -37,6 +38,12 @@ def require(condition: object, message: Words) -> None:
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise UsageError(f"{name} cannot be {value!r}; {suggestion(str(value), choices)}")
+
+
+def check_subset_name(name: str) -> None:
+    """It becomes a folder's name in exports."""
+    is_plain = re.fullmatch(r"\w[\w.-]{0,59}", name)
+    require(is_plain, f"a subset cannot be called {name!r}; use up to 60 letters, digits, dots, dashes and underscores")
 
 
 def always(default: T) -> T:
@@ -87,10 +94,12 @@ class DownloadSettings(Settings, frozen=True):
     resume_only: bool = False
     cache_dir: str | None = None
     network: Network = Network()
+    subset: str = DEFAULT_SUBSET
 
     def __post_init__(self) -> None:
         require(not isinstance(self.sources, str), "sources must be a tuple of strings, not one string")
         require(self.limit is None or self.limit > 0, "--limit must be at least 1")
+        check_subset_name(self.subset)
 
 
 class DedupSettings(Settings, frozen=True):

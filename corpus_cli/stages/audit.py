@@ -5,15 +5,14 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from corpus_cli.core import overrides
 from corpus_cli.core.errors import CorpusError, UsageError, suggestion
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, RawShard, Restored
+from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
-from corpus_cli.core.text.documents import Reader
-from corpus_cli.core.text.records import Request
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup import Deduplicated, dedup
 from corpus_cli.stages.dedup.contamination import require_same_sets
-from corpus_cli.stages.dedup.restored import read_restored, restored_in, write_restored
 from corpus_cli.stages.dedup.shingles import jaccard
 from corpus_cli.stages.dedup.tombstones import read_tombstones
 from corpus_cli.stages.diff import compare, shorten
@@ -59,10 +58,8 @@ def locate(download: DownloadManifest, document: str) -> Place:
     return Place(shards[name], int(record))
 
 
-def read_texts(
-    workspace: Workspace, download: DownloadManifest, shard: RawShard, records: Collection[int]
-) -> tuple[dict[int, str], dict[int, str]]:
-    """The texts of these records, and the reasons of those that were skipped."""
+def read_texts(shard: Shard, records: Collection[int]) -> tuple[dict[int, str], dict[int, str]]:
+    """The texts of these records, removed or not, and the reasons of those that were skipped."""
     texts: dict[int, str] = {}
     reasons: dict[int, str] = {}
 
@@ -70,7 +67,8 @@ def read_texts(
         if record in records:
             reasons[record] = reason
 
-    for batch in Reader(Request(shard.source, download.settings), skipped).read(workspace.checked_shard(shard)):
+    shard.check()
+    for batch in shard.unjudged().documents(skipped=skipped):
         texts |= {number: text for number, text in zip(batch.numbers, batch.texts) if number in records}
         if batch.numbers[-1] >= max(records):
             break
@@ -90,9 +88,10 @@ def _diff(keeper: str, text: str) -> list[str]:
 
 
 def explain(workspace: Workspace, document: str) -> Explanation:
-    download = workspace.downloaded()
-    place, judged = locate(download, document), workspace.judged(download)
-    texts, reasons = read_texts(workspace, download, place.shard, {place.record})
+    chain = workspace.chain()
+    shards, download = {shard.raw: shard for shard in current_shards(chain)}, chain.held(DownloadManifest)
+    place, judged = locate(download, document), chain.last(DedupManifest)
+    texts, reasons = read_texts(shards[place.shard], {place.record})
     name = str(place)
     if reasons:
         return Explanation(document=name, source=place.shard.source, verdict="skipped", reason=reasons[place.record])
@@ -115,7 +114,7 @@ def explain(workspace: Workspace, document: str) -> Explanation:
             answer.verdict, answer.item = tombstone.reason, tombstone.item or None
             if tombstone.keeper:
                 keeper = locate(download, tombstone.keeper)
-                kept_text = read_texts(workspace, download, keeper.shard, {keeper.record})[0][keeper.record]
+                kept_text = read_texts(shards[keeper.shard], {keeper.record})[0][keeper.record]
                 answer.keeper, answer.similarity = tombstone.keeper, float(tombstone.similarity)
                 answer.jaccard = round(jaccard(kept_text, text, judged.settings.shingle_width), 6)
                 answer.diff = _diff(kept_text, text)
@@ -131,21 +130,20 @@ def restore(
     undo: bool = False,
 ) -> Deduplicated:
     """Keep these documents from now on, whatever dedup finds. No other verdict changes."""
-    workspace.downloaded()
-    with workspace.writing():
-        download = workspace.downloaded()
-        judged = workspace.require(DedupManifest, download)
+    with workspace.continuing() as chain:
+        download, judged = chain.held(DownloadManifest), chain.require(DedupManifest)
+        current_shards(chain)
         require_same_sets(judged)
         places = [locate(download, document) for document in documents]
         entries = {str(place): Restored(place.shard.name, place.shard.sha256, place.record) for place in places}
-        table = workspace.checked_table(judged.tombstones, "dedup")
+        table = workspace.root / judged.tombstones.path
         removed = {tombstone.document for tombstone in read_tombstones(table) if tombstone.document in entries}
         for name, entry in entries.items():
             if entry not in judged.restored and (undo or name not in removed):
                 raise CorpusError(f"{name} was not {'restored' if undo else 'removed'}; see `corpus explain {name}`")
         # Entries in force are recorded under their present names, so that an undo finds a renamed shard's.
-        held = {shard.sha256 for shard in download.shards}
-        lapsed = [entry for entry in read_restored(workspace) if entry.shard_sha256 not in held]
-        in_force = dict.fromkeys([*restored_in(workspace, download, silent), *entries.values()])
-        write_restored(workspace, lapsed + [entry for entry in in_force if not (undo and entry in entries.values())])
+        lapsed = overrides.lapsed(overrides.recorded(chain.root, "restored"), download)
+        in_force = dict.fromkeys([*chain.overridden("restored"), *entries.values()])
+        kept = [entry for entry in in_force if not (undo and entry in entries.values())]
+        overrides.record(chain.root, "restored", lapsed + kept)
         return dedup(workspace, judged.settings, executor, progress)

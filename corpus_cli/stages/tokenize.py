@@ -4,8 +4,8 @@ import hashlib
 import os
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import compress, islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +13,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corpus_cli.core import engines, token_files
-from corpus_cli.core.files import fingerprint, recall, write_json
+from corpus_cli.core.chain import Chain
+from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import Counts, Stored, TokenFile, TokenizeManifest, TokenShard, Vocabulary
 from corpus_cli.core.settings import TokenizeSettings
-from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
-from corpus_cli.core.text import documents
-from corpus_cli.core.vocabulary import absolute, find_vocabulary, has_copy, rechecked
+from corpus_cli.core.shards import READER_VERSION, Shard, current_shards
+from corpus_cli.core.tables import skip_writer, stored_file, write_skipped
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
+from corpus_cli.core.vocabulary import absolute, copy_path, find_vocabulary, has_copy, rechecked
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.kept import KeptShard, kept_shards
-from corpus_cli.stages.tables import intact, skip_writer, stored_file, write_skipped
+from corpus_cli.stages.runners import HEX, Runner, others
+from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
 
 class Tokenized(NamedTuple):
@@ -35,65 +37,55 @@ class _Receipt(Struct, frozen=True):
     skipped: Stored
 
 
-@dataclass(frozen=True)
-class _Job:
-    vocabulary: Vocabulary
-    settings: TokenizeSettings
-    threads: int
-
-
 def is_validation(text: str, fraction: float) -> bool:
     """By the text alone, so that a document stays on its side whatever else changes."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big") < fraction * 2**64
 
 
-def _key(job: _Job, shard: KeptShard) -> str:
-    removed, records = hashlib.sha256(), shard.removed()
-    while chunk := list(islice(records, 1 << 16)):
-        removed.update(np.array(chunk, "<i8").data)
-    versions = token_files.VERSION, documents.VERSION
-    engine = engines.engine_key(shard.workspace.tokens, job.vocabulary, job.settings.engine)
-    choices = job.vocabulary.identity, float(job.settings.validation_fraction), engine
-    return fingerprint(versions, shard.raw.sha256, shard.read, removed.hexdigest(), choices)[:16]
+@dataclass(frozen=True)
+class _Tokenizing(ShardTask[_Receipt]):
+    step, receipt = "tokenize", _Receipt
+    vocabulary: Vocabulary
+    settings: TokenizeSettings
+    threads: int
+
+    def receipt_path(self, shard: Shard) -> Path:
+        gone, records = hashlib.sha256(), shard.gone()
+        while chunk := list(islice(records, 1 << 16)):
+            gone.update(np.array(chunk, "<i8").data)
+        engine = engines.engine_key(shard.root / "tokens", self.vocabulary, self.settings.engine)
+        choices = self.vocabulary.identity, float(self.settings.validation_fraction), engine
+        key = fingerprint((token_files.VERSION, READER_VERSION), *shard.identity, gone.hexdigest(), choices)[:16]
+        return shard.root / "tokens" / ".receipts" / f"{shard.raw.name.partition('.')[0]}-{key}.json"
+
+    def make(self, shard: Shard, receipt_path: Path) -> _Receipt:
+        folder, stem, fraction = shard.root / "tokens", receipt_path.stem, self.settings.validation_fraction
+        engines.set_threads(self.threads)
+        encode = engines.encoder(folder, self.vocabulary, self.settings.engine, shard.raw.name)
+        paths = [folder / f"{stem}.h5"] + [folder / f"{stem}.validation.h5"] * bool(fraction)
+        with ExitStack() as stack:
+            writers = [stack.enter_context(token_files.token_writer(path, self.vocabulary)) for path in paths]
+            skipped = stack.enter_context(stored_file(shard.root, receipt_path.with_suffix(".skipped")))
+            for numbers, texts, *_ in (documents := shard.documents(skipped=skip_writer(skipped))):
+                ids = encode(texts, numbers)
+                sides = [is_validation(text, fraction) for text in texts] if fraction else [False] * len(texts)
+                for side, writer in enumerate(writers):
+                    chosen = [held_out == side for held_out in sides]
+                    writer.add(list(compress(ids, chosen)), list(compress(numbers, chosen)))
+            files = [writer.finish(f"tokens/{path.name}") for writer, path in zip(writers, paths)]
+        return _Receipt(documents.counts, files, skipped.stored)
+
+    def is_intact(self, root: Path, receipt: _Receipt) -> bool:
+        files = (token_files.is_intact(root, file, self.vocabulary) for file in receipt.files)
+        return receipt.skipped.is_intact(root) and all(files)
+
+    def agrees(self, receipt: _Receipt, entry: TokenShard) -> bool:
+        return (receipt.counts, receipt.files) == (entry.counts, entry.files)
 
 
-def _tokenize_shard(job: _Job, shard: KeptShard) -> tuple[_Receipt, bool]:
-    """The shard's token files, and whether they had to be made."""
-    workspace, fraction = shard.workspace, job.settings.validation_fraction
-    workspace.checked_shard(shard.raw)
-    stem = f"{shard.raw.name.partition('.')[0]}-{_key(job, shard)}"
-    receipt_path = workspace.tokens / ".receipts" / f"{stem}.json"
-    receipt = recall(receipt_path, _Receipt)
-    if (
-        receipt
-        and intact(workspace, receipt.skipped)
-        and all(token_files.is_intact(workspace.root, file, job.vocabulary) for file in receipt.files)
-    ):
-        advance(shard.raw.raw_bytes)
-        return receipt, False
-
-    engines.set_threads(job.threads)
-    encode = engines.encoder(workspace.tokens, job.vocabulary, job.settings.engine, shard.raw.name)
-    paths = [workspace.tokens / f"{stem}.h5"] + [workspace.tokens / f"{stem}.validation.h5"] * bool(fraction)
-    with ExitStack() as stack:
-        writers = [stack.enter_context(token_files.token_writer(path, job.vocabulary)) for path in paths]
-        skipped = stack.enter_context(stored_file(workspace, receipt_path.with_suffix(".skipped")))
-        reader = shard.reader(skipped=skip_writer(skipped))
-        for numbers, texts, *_ in shard.batches(reader):
-            ids = encode(texts, numbers)
-            sides = [is_validation(text, fraction) for text in texts] if fraction else [False] * len(texts)
-            for side, writer in enumerate(writers):
-                chosen = [held_out == side for held_out in sides]
-                writer.add(list(compress(ids, chosen)), list(compress(numbers, chosen)))
-        files = [writer.finish(workspace.relative(path)) for writer, path in zip(writers, paths)]
-    write_json(receipt_path, receipt := _Receipt(reader.counts, files, skipped.stored))
-    return receipt, True
-
-
-def _vocabulary(workspace: Workspace, settings: TokenizeSettings) -> Vocabulary:
+def _vocabulary(workspace: Workspace, settings: TokenizeSettings, last: TokenizeManifest | None) -> Vocabulary:
     """A Hub tokenizer that the workspace already holds is not asked for again. A local one is read each time."""
-    last, lock = workspace.last(TokenizeManifest), workspace.lock
-    name, tokens = settings.tokenizer, (settings.eos_token, settings.bos_token)
+    name, tokens, lock = settings.tokenizer, (settings.eos_token, settings.bos_token), workspace.lock
     if lock and name == lock.tokenize.tokenizer.partition("@")[0]:
         name = lock.tokenize.tokenizer
     if last and name in (last.settings.tokenizer, last.vocabulary.source) and not os.path.exists(name):
@@ -108,33 +100,62 @@ def _vocabulary(workspace: Workspace, settings: TokenizeSettings) -> Vocabulary:
 
 
 def tokenize(
-    workspace: Workspace, settings: TokenizeSettings, executor: Executor = SERIAL, progress: Progress = silent
+    workspace: Workspace,
+    settings: TokenizeSettings = TokenizeSettings(),
+    executor: Executor = SERIAL,
+    progress: Progress = silent,
 ) -> Tokenized:
+    """Turn the kept documents into HDF5 token shards. Only shards whose documents or settings changed are redone.
+
+    Args:
+        workspace: The stages before this one must be current.
+        settings: The tokenizer, its EOS and BOS, and the validation split.
+        executor: Runs the tasks: `Processes()` or `Ray(...)`. By default they run in the caller.
+        progress: Is called with each `Step`, and with sentences for the user.
+
+    Returns:
+        The `manifest`, and `shards_tokenized`: how many were not there already.
+    """
     settings = replace(settings, tokenizer=absolute(settings.tokenizer))
-    workspace.downloaded()
-    with workspace.writing():
-        download = workspace.downloaded()
-        dedup = workspace.judged(download)
-        vocabulary = _vocabulary(workspace, settings)
+    with workspace.continuing() as chain:
+        shards, earlier, last = current_shards(chain), chain.before(TokenizeManifest), chain.last(TokenizeManifest)
+        vocabulary, reads_first = _vocabulary(workspace, settings, last), len(earlier) == 1
         progress(f"Each document ends with the EOS token {vocabulary.eos_token} (id {vocabulary.eos_id}).")
-        if not dedup:
+        if reads_first:
             progress("Taking every document, as the download was made with --no-dedup.")
         for advice in engines.advice(workspace.tokens, vocabulary, settings.engine, bool(settings.eos_token)):
             progress(f"{advice}.")
 
-        job = _Job(vocabulary, settings, threads=max(1, executor.workers // len(download.shards)))
-        tick = ticker(progress, "tokenize", sum(shard.raw_bytes for shard in download.shards))
-        results = executor.map(partial(_tokenize_shard, job), kept_shards(workspace, download, dedup), tick)
-        receipts = [receipt for receipt, _ in results]
-        shards = [TokenShard(raw.name, raw.source, r.counts, *r.files) for raw, r in zip(download.shards, receipts)]
-        with nullcontext() if dedup else write_skipped(workspace, download, [r.skipped for r in receipts]) as skipped:
+        workspace.begin(TokenizeManifest)
+        task = _Tokenizing(vocabulary, settings, threads=max(1, executor.workers // len(shards)))
+        receipts, made = run_on_shards(task, shards, executor, progress, last)
+        raws = [shard.raw for shard in shards]
+        lists = [(raw.name, receipt.skipped) for raw, receipt in zip(raws, receipts)]
+        with write_skipped(workspace.root, lists) if reads_first else nullcontext() as skipped:
             manifest = TokenizeManifest(
-                parent=(dedup or download).sha256,
+                parent=earlier[-1].sha256,
                 libraries=engines.versions(settings.engine),
                 settings=settings,
                 vocabulary=vocabulary,
                 skipped=skipped,
-                shards=shards,
+                overrides=chain.overrides_sha256,
+                shards=[
+                    TokenShard(raw.name, raw.source, receipt.counts, *receipt.files, subset=raw.subset)
+                    for raw, receipt in zip(raws, receipts)
+                ],
             )
             workspace.seal(manifest)
-        return Tokenized(workspace.publish(manifest), sum(fresh for _, fresh in results))
+        return Tokenized(workspace.publish(manifest), made)
+
+
+def _unused(chain: Chain) -> list[Path]:
+    manifest, folder = chain.held(TokenizeManifest), chain.root / "tokens"
+    stems = {Path(shard.train.path).stem for shard in manifest.shards} | {copy_path(folder, manifest.vocabulary).stem}
+    return others(folder, f"*-{HEX * 16}.*", stems) + others(folder, f"tokenizer-{HEX * 12}.json", stems)
+
+
+RUNNER = Runner(
+    settings=lambda recipe: recipe.tokenize,
+    build=lambda run: tokenize(run.workspace, run.recipe.tokenize, run.computing, run.progress),
+    unused=_unused,
+)

@@ -1,78 +1,95 @@
-"""Re-hash everything that the manifests vouch for, and pin a verified workspace in a lock."""
+"""Re-hash everything that the manifests vouch for, and pin a workspace in a lock."""
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
-from corpus_cli.core import lock, token_files
+from corpus_cli.core import lock, overrides, token_files
+from corpus_cli.core.chain import CURRENT, STAGES, STALE, Chain
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.manifest import RawShard, TokenFile, TokenizeManifest, Vocabulary
+from corpus_cli.core.ledger import shard_ledgers
+from corpus_cli.core.manifest import RawShard, Stored, Vocabulary, Vouched
+from corpus_cli.core.tables import changed
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
 from corpus_cli.core.vocabulary import copy_path, has_copy
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.status import survey
-from corpus_cli.stages.tables import intact
 
 
-def _fault(workspace: Workspace, task: RawShard | tuple[TokenFile, Vocabulary]) -> str | None:
-    if isinstance(task, RawShard):
-        advance(task.raw_bytes)
-        try:
-            workspace.checked_shard(task)
-        except CorpusError as error:
-            return str(error)
-        return None
-    advance(task[0].layout.file_bytes)
-    if token_files.is_intact(workspace.root, *task):
-        return None
-    return f"{workspace.root / task[0].path} has changed or is missing; run `corpus tokenize` to mend it"
+def _size(file: Vouched) -> int:
+    return file.raw_bytes if isinstance(file, RawShard) else file[0].layout.file_bytes if isinstance(file, tuple) else 0
+
+
+def _fault(workspace: Workspace, task: tuple[str, Vouched]) -> str | None:
+    (stage, file), root, what = task, workspace.root, ""
+    if isinstance(file, Vocabulary):
+        path, is_intact = copy_path(workspace.tokens, file), has_copy(workspace.tokens, file)
+    elif isinstance(file, tuple):
+        path, is_intact = root / file[0].path, token_files.is_intact(root, *file)
+    else:
+        path, is_intact = root / file.path, Stored(file.path, file.sha256).is_intact(root)
+        what = f"shard {file.name}" if isinstance(file, RawShard) else ""
+    advance(_size(file))
+    return None if is_intact else str(changed(path, stage, what))
+
+
+def _check_counts(chain: Chain) -> None:
+    """The last stage must have taken exactly the documents that the others kept."""
+    for (shard, lines), entry in zip(shard_ledgers(chain), chain.held(STAGES[-1]).entries):
+        if (taken := sum(file.document_count for file in entry.files)) != lines["kept"]:
+            raise CorpusError(
+                f"the ledger does not add up: {lines['kept']:,} documents were kept, and {taken:,} were tokenized",
+                f"delete dedup/ and tokens/ in {chain.root}, and every manifest but download.json; then run the stages",
+                file=shard.raw.name,
+            )
 
 
 def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress = silent) -> int:
-    """The number of files checked. It raises one error that names every fault."""
-    download = workspace.downloaded()
-    if workspace.lock:
-        workspace.tokenized()
-    chain, stages = survey(workspace)
-    for name, stage in stages.items():
-        if stage.state == "stale":
-            progress(f"The {name} manifest is stale; run `corpus {name}` to bring it up to date.")
-    tokens = workspace.last(TokenizeManifest)  # Stale or not, a loader would read its files.
-    files = [(file, tokens.vocabulary) for shard in tokens.shards for file in shard.files] if tokens else []
-    total = sum(shard.raw_bytes for shard in download.shards) + sum(file.layout.file_bytes for file, _ in files)
-    tasks: list[RawShard | tuple[TokenFile, Vocabulary]] = [*download.shards, *files]
-    faults = executor.map(partial(_fault, workspace), tasks, ticker(progress, "verify", total))
+    """Hash every file that the manifests name, and return how many they are. One error names all that fail.
 
-    tables = [(chain.dedup.tombstones, "dedup"), (chain.dedup.skipped, "dedup")] if chain.dedup else []
-    tables += [(chain.tokenize.skipped, "tokenize")] if chain.tokenize and chain.tokenize.skipped else []
-    others = [(workspace.root / table.path, stage, intact(workspace, table)) for table, stage in tables]
-    if tokens:
-        copy = copy_path(workspace.tokens, tokens.vocabulary)
-        others.append((copy, "tokenize", has_copy(workspace.tokens, tokens.vocabulary)))
-    faults += [None if ok else f"{path} has changed or is missing; run `corpus {stage}`" for path, stage, ok in others]
-    if found := list(filter(None, faults)):
-        raise CorpusError(f"{len(found):,} of {len(faults):,} files failed:" + "".join(f"\n  {f}" for f in found))
-    return len(faults)
+    Args:
+        workspace: If it has a lock, every stage must also be current and match the lock.
+        executor: Runs the hashing, such as `Threads()`. By default it runs in the caller.
+        progress: Is called with each `Step`, and with a sentence for each stale stage.
+    """
+    chain = workspace.chain()
+    chain.require(STAGES[-1] if workspace.lock else STAGES[0])
+    files: dict[Any, tuple[str, Vouched]] = {}
+    for kind, state in chain.states.items():
+        if state == STALE:
+            progress(f"The {kind.stage} manifest is stale; run `corpus {kind.stage}` to bring it up to date.")
+        for file in last.vouched() if (last := chain.last(kind)) else []:
+            # A loader still reads stale token files. Other stages may have written a stale table anew.
+            if state == CURRENT or not isinstance(file, Stored):
+                files.setdefault(file, (kind.stage, file))
+    tick = ticker(progress, "verify", sum(map(_size, files)))
+    if faults := list(filter(None, executor.map(partial(_fault, workspace), list(files.values()), tick))):
+        raise CorpusError(f"{len(faults):,} of {len(files):,} files failed:" + "".join(f"\n  {f}" for f in faults))
+    if chain.states[STAGES[-1]] == CURRENT:
+        _check_counts(chain)
+    return len(files)
 
 
 def pin(workspace: Workspace, path: str | Path) -> lock.Lock:
-    path, download, tokens = Path(path), workspace.downloaded(), workspace.tokenized()
+    """Write a lock: the sources, settings and hashes from which this data set is rebuilt.
+
+    Args:
+        workspace: Every stage must be current.
+        path: The file to write. If it exists, it must be a lock.
+    """
+    path, chain = Path(path).expanduser(), workspace.chain()
+    chain.require(STAGES[-1])
     if path.exists():
         try:
             lock.read_lock(path)
         except CorpusError:
-            raise CorpusError(f"{path} exists and is not a lock; choose another name, or delete it") from None
-    dedup, vocabulary = workspace.judged(download), tokens.vocabulary
-    pinned = lock.Lock(
-        version=lock.VERSION,
-        manifests={manifest.stage: manifest.sha256 for manifest in (download, dedup, tokens) if manifest},
-        download=download.settings,
-        dedup=dedup.settings if dedup else None,
-        tokenize=replace(tokens.settings, tokenizer=vocabulary.source, eos_token=vocabulary.eos_token),
-        tokenizer_sha256=vocabulary.sha256,
-        restored=dedup.restored if dedup else [],
-        shards=[lock.LockedShard(shard.source, shard.sha256) for shard in download.shards],
-    )
-    lock.write_lock(path, pinned)
+            raise CorpusError(f"{path} exists and is not a lock", "choose another name, or delete it") from None
+    manifests = chain.current()
+    fields: dict[str, Any] = {kind.stage: None for kind in STAGES}
+    fields |= {name: value for manifest in manifests for name, value in manifest.pinned().items()}
+    fields |= {kind: chain.overridden(kind) for kind in overrides.KINDS}
+    fields["manifests"] = {manifest.stage: manifest.sha256 for manifest in manifests}
+    fields["version"] = max(manifest.version for manifest in manifests)
+    lock.write_lock(path, pinned := msgspec.convert(msgspec.to_builtins(fields), lock.Lock))
     return pinned

@@ -27,7 +27,7 @@ def open_workspace(root: StrPath, split: str = "train", lock: StrPath | None = N
     require_choice("split", split, SPLITS)
     workspace = Workspace(root, lock)
     manifest = workspace.require(TokenizeManifest)
-    if workspace.is_behind(manifest):
+    if workspace.chain().is_behind(TokenizeManifest):
         warnings.warn(f"{workspace.root} has changed since it was tokenized; run `corpus tokenize`", stacklevel=3)
     shards = [ShardFile(workspace.root, file, s.name, s.source) for s in manifest.shards if (file := getattr(s, split))]
     if not shards:

@@ -57,8 +57,8 @@ class WrongField(CorpusError):
         self.candidates, self.otherwise = list(candidates), otherwise or self.fix
         return self
 
-    def advising(self, fix: Words) -> CorpusError:
-        return CorpusError(self.problem, fix, file=self.file, place=self.place)
+    def advising(self, fix: Words) -> "WrongField":
+        return WrongField(self.problem, fix, file=self.file, place=self.place)
 
 
 @dataclass(frozen=True)

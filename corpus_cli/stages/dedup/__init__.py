@@ -5,23 +5,29 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from corpus_cli.core.manifest import DedupManifest, DownloadManifest
+from corpus_cli.core import overrides
+from corpus_cli.core.chain import CURRENT, OFF, STAGES, Chain
+from corpus_cli.core.errors import some
+from corpus_cli.core.manifest import DedupManifest, DownloadManifest, Restored, Stored
 from corpus_cli.core.settings import DedupSettings
+from corpus_cli.core.shards import Shard, current_shards
+from corpus_cli.core.tables import intact, stored_file, write_skipped
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.buckets import find_buckets
-from corpus_cli.stages.dedup.contamination import evaluation_sets, screen_shards
+from corpus_cli.stages.dedup.contamination import Screen, evaluation_sets, screen_shards
 from corpus_cli.stages.dedup.exact import collect_sets
-from corpus_cli.stages.dedup.restored import restored_in
 from corpus_cli.stages.dedup.shingles import preload_signing
-from corpus_cli.stages.dedup.signatures import sign_shards
+from corpus_cli.stages.dedup.signatures import Signing, sign_shards
 from corpus_cli.stages.dedup.tombstones import write_tombstones
 from corpus_cli.stages.dedup.verdicts import Evidence, judge
-from corpus_cli.stages.tables import check_shards, intact, stored_file, write_skipped
+from corpus_cli.stages.runners import HEX, Run, Runner, others
+from corpus_cli.stages.shard_tasks import ShardTask, check_shards
 
 
 class Deduplicated(NamedTuple):
@@ -31,18 +37,18 @@ class Deduplicated(NamedTuple):
 
 @contextmanager
 def gather_evidence(
-    workspace: Workspace, download: DownloadManifest, settings: DedupSettings, executor: Executor, progress: Progress
+    workspace: Workspace, shards: list[Shard], settings: DedupSettings, executor: Executor, progress: Progress
 ) -> Iterator[tuple[Evidence, int]]:
     """The evidence, which lives in scratch files until the block ends, and how many shards had to be signed."""
     try:
         preload_signing()
         sets = evaluation_sets(settings)
-        screening = screen_shards(workspace, download, sets, settings.decontaminate_width, executor, progress)
-        corpus, signed = sign_shards(workspace, download, settings, executor, progress)
+        screening = screen_shards(workspace, shards, sets, settings.decontaminate_width, executor, progress)
+        corpus, signed = sign_shards(workspace, shards, settings, executor, progress)
         buckets = find_buckets(corpus, settings, executor, progress)
         shingles = None
         if settings.exact:
-            shingles = collect_sets(corpus, download, buckets, settings.shingle_width, executor, progress)
+            shingles = collect_sets(corpus, shards, buckets, settings.shingle_width, executor, progress)
         yield Evidence(corpus, buckets, screening, shingles), signed
     finally:
         shutil.rmtree(workspace.scratch, ignore_errors=True)
@@ -58,43 +64,91 @@ def _advise_on_bands(settings: DedupSettings, progress: Progress) -> None:
         progress(f"These bands miss {missed(settings.bands):.0%} of the pairs at the threshold; to find them, {fix}.")
 
 
+def _restored(chain: Chain, progress: Progress) -> list[Restored]:
+    if lapsed := overrides.lapsed(overrides.recorded(chain.root, "restored"), chain.held(DownloadManifest)):
+        names = some(f"{entry.shard}:{entry.record}" for entry in lapsed)
+        progress(f"Not restored, as their shards have changed or left the list: {names}.")
+    return chain.overridden("restored")
+
+
+def _has_verdicts(last: DedupManifest, parent: str, settings: DedupSettings, sets: list[Stored]) -> bool:
+    """Whether the last run judged the same documents in the same way, wherever its evaluation sets lay."""
+    same_settings = replace(last.settings, memory=settings.memory, decontaminate=settings.decontaminate) == settings
+    was, now = ([(Path(file.path).name, file.sha256) for file in files] for files in (last.evaluation_sets, sets))
+    return last.parent == parent and same_settings and was == now
+
+
 def dedup(
-    workspace: Workspace, settings: DedupSettings, executor: Executor = SERIAL, progress: Progress = silent
+    workspace: Workspace,
+    settings: DedupSettings = DedupSettings(),
+    executor: Executor = SERIAL,
+    progress: Progress = silent,
 ) -> Deduplicated:
+    """Give a tombstone to each document that an earlier kept one resembles, or that quotes an evaluation set.
+
+    Args:
+        workspace: The stages before this one must be current.
+        settings: The shingles, the threshold, the evaluation sets and the memory budget.
+        executor: Runs the tasks: `Processes()`, `Threads()` or `Ray(...)`. By default they run in the caller.
+        progress: Is called with each `Step`, and with sentences for the user.
+
+    Returns:
+        The `manifest`, and `shards_signed`: how many had no signatures yet.
+    """
     settings = replace(settings, decontaminate=tuple(dict.fromkeys(map(os.path.abspath, settings.decontaminate))))
-    workspace.downloaded()
-    with workspace.writing():
-        download = workspace.downloaded()
-        sets, restored = evaluation_sets(settings), restored_in(workspace, download, progress)
+    with workspace.continuing() as chain:
+        shards, parent = current_shards(chain, DedupManifest), chain.before(DedupManifest)[-1].sha256
+        sets, restored, last = evaluation_sets(settings), _restored(chain, progress), chain.last(DedupManifest)
         _advise_on_bands(settings, progress)
-        last = workspace.last(DedupManifest)
         if (
             last
-            and (last.parent, last.evaluation_sets, last.restored) == (download.sha256, sets, restored)
-            and replace(last.settings, memory=settings.memory) == settings
-            and intact(workspace, last.tombstones, last.skipped)
+            and _has_verdicts(last, parent, settings, sets)
+            and last.restored == restored
+            and intact(workspace.root, last.tombstones, last.skipped)
         ):
-            check_shards(workspace, download, executor, progress)
-            shards = [replace(shard, source=raw.source) for shard, raw in zip(last.shards, download.shards)]
-            return Deduplicated(workspace.publish(replace(last, settings=settings, shards=shards)), 0)
+            check_shards(shards, executor, progress)
+            judged = [replace(entry, source=shard.raw.source) for entry, shard in zip(last.shards, shards)]
+            manifest = replace(last, settings=settings, evaluation_sets=sets, shards=judged)
+            return Deduplicated(workspace.publish(manifest), 0)
 
-        with gather_evidence(workspace, download, settings, executor, progress) as (evidence, signed):
+        workspace.begin(DedupManifest)
+        with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, signed):
             tick = ticker(progress, "judge", evidence.buckets.documents, "documents")
             [verdicts] = executor.map(partial(judge, evidence, settings.memory), [settings.threshold], tick)
+            lists = [(shard.raw.name, its.skipped) for shard, its in zip(shards, evidence.corpus.shards)]
             # Both tables take their names only once the lock, if there is one, has accepted the manifest.
             with (
-                stored_file(workspace, workspace.manifests / "tombstones.csv") as tombstones,
-                write_skipped(workspace, download, [shard.skipped for shard in evidence.corpus.shards]) as skipped,
+                stored_file(workspace.root, workspace.manifests / "tombstones.csv") as tombstones,
+                write_skipped(workspace.root, lists) as skipped,
             ):
-                shards = write_tombstones(tombstones, download, evidence, verdicts, restored)
+                judged = write_tombstones(tombstones, shards, evidence, verdicts, restored)
                 manifest = DedupManifest(
-                    parent=download.sha256,
+                    parent=parent,
                     settings=settings,
                     evaluation_sets=sets,
                     restored=restored,
                     tombstones=tombstones.stored,
                     skipped=skipped,
-                    shards=shards,
+                    shards=judged,
                 )
                 workspace.seal(manifest)
         return Deduplicated(workspace.publish(manifest), signed)
+
+
+def _build(run: Run) -> Deduplicated | None:
+    return dedup(run.workspace, run.recipe.dedup, run.computing, run.progress) if run.recipe.download.dedup else None
+
+
+def _unused(chain: Chain) -> list[Path]:
+    if any(chain.states[kind] not in (CURRENT, OFF) for kind in STAGES[: STAGES.index(DedupManifest)]):
+        return []  # It is not yet known which texts the next run will sign.
+    stems = set()
+    if last := chain.last(DedupManifest):
+        settings = last.settings
+        tasks: list[ShardTask[Any]] = [Signing(settings.shingle_width, settings.num_perm)]
+        tasks.append(Screen(last.evaluation_sets, settings.decontaminate_width))
+        stems = {task.receipt_path(shard).stem for shard in current_shards(chain, DedupManifest) for task in tasks}
+    return others(chain.root / "dedup", f"{HEX * 24}.*", stems)
+
+
+RUNNER = Runner(settings=lambda recipe: recipe.dedup if recipe.download.dedup else None, build=_build, unused=_unused)

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import fingerprint, recall, sha256_of, write_json
-from corpus_cli.core.manifest import DedupManifest, DownloadManifest, RawShard, Stored
+from corpus_cli.core.files import fingerprint, sha256_of
+from corpus_cli.core.manifest import DedupManifest, Stored
 from corpus_cli.core.net.remote import SourceFile, unique_names
 from corpus_cli.core.settings import DedupSettings, ReadSettings
-from corpus_cli.core.tasks import Executor, Progress, advance, ticker
+from corpus_cli.core.shards import READER_VERSION, Shard
+from corpus_cli.core.tables import stored_file
+from corpus_cli.core.tasks import Executor, Progress
 from corpus_cli.core.text import documents
 from corpus_cli.core.text.compression import decompressed
 from corpus_cli.core.text.detect import detect
@@ -23,7 +24,7 @@ from corpus_cli.stages.dedup import signatures, text_kernels
 from corpus_cli.stages.dedup.shingles import Hashes, shingles_of, word_table, words_of
 from corpus_cli.stages.dedup.spills import read_spill, write_spill
 from corpus_cli.stages.kernels import preload
-from corpus_cli.stages.tables import intact, stored_file
+from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,6 @@ def require_same_sets(dedup: DedupManifest) -> None:
     for now, then in zip(evaluation_sets(dedup.settings), dedup.evaluation_sets):
         if now.sha256 != then.sha256:
             raise CorpusError(f"the evaluation set {now.path} has changed since the last dedup; run `corpus dedup`")
-
-
-def screening_key(shard: RawShard, read: ReadSettings, sets: list[Stored], width: int) -> str:
-    hashes = [stored.sha256 for stored in sets]
-    return fingerprint(signatures.VERSION, documents.VERSION, shard.sha256, read, hashes, width)[:24]
 
 
 def _items(path: Path) -> Iterator[tuple[Any, Hashes]]:
@@ -105,38 +101,44 @@ def _write_runs(path: Path, sets: list[Stored], width: int, progress: Progress) 
             spill.write(array)
 
 
-def _screen(workspace: Workspace, read: ReadSettings, sets: list[Stored], width: int, shard: RawShard) -> Stored:
-    receipt = workspace.dedup / "contamination" / f"{screening_key(shard, read, sets, width)}.json"
-    stored = recall(receipt, Stored)
-    if stored and intact(workspace, stored):
-        advance(shard.raw_bytes)
-        return stored
-    known = read_spill(workspace.scratch / "known", np.uint64)
-    items, starts = (read_spill(workspace.scratch / name, np.int64) for name in ("items", "starts"))
-    shift = 65 - (len(starts) - 1).bit_length()
-    with stored_file(workspace, receipt.with_suffix(".hits")) as hits:
-        for batch in documents.Reader(Request(shard.source, read)).read(workspace.checked_shard(shard)):
-            runs = shingles_of(words_of(list(map(str.encode, batch.texts))), width)
-            found = np.empty(len(batch.texts), np.int64)
-            text_kernels.first_shared(*runs, len(found), known, starts, shift, found)
-            hits.write(np.where(found < 0, 0, items[found]).astype("<i8").data)
-    write_json(receipt, hits.stored)
-    return hits.stored
+@dataclass(frozen=True)
+class Screen(ShardTask[Stored]):
+    step, receipt, checks_when_reused = "screen", Stored, False
+    sets: list[Stored]
+    width: int
+
+    def receipt_path(self, shard: Shard) -> Path:
+        hashes = [stored.sha256 for stored in self.sets]
+        key = fingerprint(signatures.VERSION, READER_VERSION, *shard.identity, hashes, self.width)[:24]
+        return shard.root / "dedup" / "contamination" / f"{key}.json"
+
+    def make(self, shard: Shard, receipt_path: Path) -> Stored:
+        scratch = Workspace(shard.root).scratch
+        known = read_spill(scratch / "known", np.uint64)
+        items, starts = (read_spill(scratch / name, np.int64) for name in ("items", "starts"))
+        shift = 65 - (len(starts) - 1).bit_length()
+        with stored_file(shard.root, receipt_path.with_suffix(".hits")) as hits:
+            for batch in shard.unjudged().documents():
+                runs = shingles_of(words_of(list(map(str.encode, batch.texts))), self.width)
+                found = np.empty(len(batch.texts), np.int64)
+                text_kernels.first_shared(*runs, len(found), known, starts, shift, found)
+                hits.write(np.where(found < 0, 0, items[found]).astype("<i8").data)
+        return hits.stored
+
+    def is_intact(self, root: Path, receipt: Stored) -> bool:
+        return receipt.is_intact(root)
+
+    def agrees(self, receipt: Stored, entry: object) -> bool:
+        return True  # It holds nothing but the hash of its file.
 
 
 def screen_shards(
-    workspace: Workspace,
-    download: DownloadManifest,
-    sets: list[Stored],
-    width: int,
-    executor: Executor,
-    progress: Progress,
+    workspace: Workspace, shards: list[Shard], sets: list[Stored], width: int, executor: Executor, progress: Progress
 ) -> Screening | None:
     if not sets:
         return None
     _write_runs(workspace.scratch, sets, width, progress)
     preload(text_kernels.first_shared)
-    tick = ticker(progress, "screen", sum(shard.raw_bytes for shard in download.shards))
-    hits = executor.map(partial(_screen, workspace, download.settings, sets, width), download.shards, tick)
+    hits, _ = run_on_shards(Screen(sets, width), shards, executor, progress, workspace.remembered(DedupManifest))
     names = unique_names([SourceFile(stored.path) for stored in sets])
     return Screening(names, [workspace.root / stored.path for stored in hits])

@@ -8,12 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from corpus_cli.core.manifest import DownloadManifest, RawShard
-from corpus_cli.core.settings import ReadSettings
+from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, ticker
-from corpus_cli.core.text.documents import Reader
-from corpus_cli.core.text.records import Request
-from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.buckets import Buckets
 from corpus_cli.stages.dedup.shingles import shingles_of, words_of
 from corpus_cli.stages.dedup.signatures import Corpus
@@ -42,10 +38,11 @@ def _add_sets(sets: SpillWriter, texts: list[str], shares: np.ndarray, width: in
     return sizes
 
 
-def _write_sets(workspace: Workspace, read: ReadSettings, width: int, task: tuple[int, RawShard]) -> None:
-    (start, shard), folder = task, workspace.scratch
+def _write_sets(folder: Path, width: int, task: tuple[int, Shard]) -> None:
+    start, shard = task
+    shard.check()
     with write_spill(folder / f"sets-{start}") as sets, write_spill(folder / f"sizes-{start}") as sizes:
-        for batch in Reader(Request(shard.source, read)).read(workspace.checked_shard(shard)):
+        for batch in shard.documents():
             shares = read_spill(folder / "shares", bool, start, len(batch.texts))
             sizes.write(_add_sets(sets, batch.texts, shares, width))
             start += len(shares)
@@ -56,18 +53,16 @@ def _pieces(path: Path, count: int) -> Iterator[np.ndarray]:
 
 
 def collect_sets(
-    corpus: Corpus, download: DownloadManifest, buckets: Buckets, width: int, executor: Executor, progress: Progress
+    corpus: Corpus, shards: list[Shard], buckets: Buckets, width: int, executor: Executor, progress: Progress
 ) -> ShingleSets:
     folder = buckets.folder
     with write_spill(folder / "shares") as shares:
         for run in buckets.runs:
             shares.write(buckets.heads(run).max(axis=1) > 0)
     preload(seal)
-    tasks = [
-        task for task, signed in zip(zip(corpus.starts, download.shards), corpus.shards) if signed.counts.documents
-    ]
-    tick = ticker(progress, "confirm", sum(shard.raw_bytes for _, shard in tasks))
-    executor.map(partial(_write_sets, corpus.workspace, download.settings, width), tasks, tick)
+    tasks = [task for task, signed in zip(zip(corpus.starts, shards), corpus.shards) if signed.counts.documents]
+    tick = ticker(progress, "confirm", sum(shard.raw.raw_bytes for _, shard in tasks))
+    executor.map(partial(_write_sets, folder, width), tasks, tick)
 
     total = largest = 0
     with write_spill(folder / "sets") as sets, write_spill(folder / "spans") as spans:

@@ -3,21 +3,22 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 
-from corpus_cli.core.files import fingerprint, recall, write_json
-from corpus_cli.core.manifest import Counts, DownloadManifest, RawShard, Stored
-from corpus_cli.core.settings import DedupSettings, ReadSettings
-from corpus_cli.core.tasks import Executor, Progress, advance, ticker
-from corpus_cli.core.text import documents
-from corpus_cli.core.text.records import Request
+from corpus_cli.core.files import fingerprint
+from corpus_cli.core.manifest import Counts, DedupManifest, JudgedShard, Stored
+from corpus_cli.core.settings import DedupSettings
+from corpus_cli.core.shards import READER_VERSION, Shard
+from corpus_cli.core.tables import intact, skip_writer, stored_file
+from corpus_cli.core.tasks import Executor, Progress
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.shingles import joined, shingles_of, signatures_of, unquote, words_of
-from corpus_cli.stages.tables import intact, skip_writer, stored_file
+from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
 VERSION = 1
 DOCUMENT = np.dtype([("record", "<u4"), ("bytes", "<u4")])
@@ -31,36 +32,34 @@ class SignedShard(Struct, frozen=True):
     skipped: Stored
 
 
-def signature_key(shard: RawShard, read: ReadSettings, settings: DedupSettings) -> str:
-    return fingerprint(VERSION, documents.VERSION, shard.sha256, read, settings.shingle_width, settings.num_perm)[:24]
+@dataclass(frozen=True)
+class Signing(ShardTask[SignedShard]):
+    step, receipt = "sign", SignedShard
+    shingle_width: int
+    num_perm: int
 
+    def receipt_path(self, shard: Shard) -> Path:
+        key = fingerprint(VERSION, READER_VERSION, *shard.identity, self.shingle_width, self.num_perm)[:24]
+        return shard.root / "dedup" / "signatures" / f"{key}.json"
 
-def _sign(
-    workspace: Workspace, read: ReadSettings, settings: DedupSettings, shard: RawShard
-) -> tuple[SignedShard, bool]:
-    """The shard's signatures, and whether they had to be made."""
-    path = workspace.checked_shard(shard)
-    receipt = workspace.dedup / "signatures" / f"{signature_key(shard, read, settings)}.json"
-    signed = recall(receipt, SignedShard)
-    if signed and intact(workspace, signed.signatures, signed.documents, signed.skipped):
-        advance(shard.raw_bytes)
-        return signed, False
-    with (
-        stored_file(workspace, receipt.with_suffix(".minhash")) as signatures,
-        stored_file(workspace, receipt.with_suffix(".documents")) as table,
-        stored_file(workspace, receipt.with_suffix(".skipped")) as skipped,
-    ):
-        reader = documents.Reader(Request(shard.source, read, unquote=unquote), skip_writer(skipped))
-        for batch in reader.read(path):
-            texts = batch.utf8 or joined(list(map(str.encode, batch.texts)))
-            batch.texts.clear()  # A document of 100 MB is not held twice while it is hashed.
-            signatures.write(
-                signatures_of(shingles_of(words_of(texts), settings.shingle_width), settings.num_perm).data
-            )
-            table.write(np.column_stack([batch.numbers, np.diff(texts.ends, prepend=0)]).astype("<u4").data)
-    signed = SignedShard(reader.counts, signatures.stored, table.stored, skipped.stored)
-    write_json(receipt, signed)
-    return signed, True
+    def make(self, shard: Shard, receipt_path: Path) -> SignedShard:
+        with (
+            stored_file(shard.root, receipt_path.with_suffix(".minhash")) as signatures,
+            stored_file(shard.root, receipt_path.with_suffix(".documents")) as table,
+            stored_file(shard.root, receipt_path.with_suffix(".skipped")) as skipped,
+        ):
+            for batch in (documents := shard.unjudged().documents(unquote=unquote, skipped=skip_writer(skipped))):
+                texts = batch.utf8 or joined(list(map(str.encode, batch.texts)))
+                batch.texts.clear()  # A document of 100 MB is not held twice while it is hashed.
+                signatures.write(signatures_of(shingles_of(words_of(texts), self.shingle_width), self.num_perm).data)
+                table.write(np.column_stack([batch.numbers, np.diff(texts.ends, prepend=0)]).astype("<u4").data)
+        return SignedShard(documents.counts, signatures.stored, table.stored, skipped.stored)
+
+    def is_intact(self, root: Path, receipt: SignedShard) -> bool:
+        return intact(root, receipt.signatures, receipt.documents, receipt.skipped)
+
+    def agrees(self, receipt: SignedShard, entry: JudgedShard) -> bool:
+        return receipt.counts == entry.counts
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,10 @@ class Corpus:
     shards: list[SignedShard]
     starts: list[int]  # Of each shard, and then the end of the last.
     num_perm: int
+
+    @cached_property
+    def start_array(self) -> np.ndarray:
+        return np.array(self.starts)
 
     def part(self, start: int, stop: int) -> "Corpus":
         """Only the shards that hold these documents, so that a task's arguments stay small."""
@@ -97,11 +100,10 @@ class Corpus:
 
 
 def sign_shards(
-    workspace: Workspace, download: DownloadManifest, settings: DedupSettings, executor: Executor, progress: Progress
+    workspace: Workspace, shards: list[Shard], settings: DedupSettings, executor: Executor, progress: Progress
 ) -> tuple[Corpus, int]:
     """The signed corpus, and how many shards had to be signed now."""
-    tick = ticker(progress, "sign", sum(shard.raw_bytes for shard in download.shards))
-    results = executor.map(partial(_sign, workspace, download.settings, settings), download.shards, tick)
-    shards = [signed for signed, _ in results]
-    starts = [0, *accumulate(shard.counts.documents for shard in shards)]
-    return Corpus(workspace, shards, starts, settings.num_perm), sum(fresh for _, fresh in results)
+    task = Signing(settings.shingle_width, settings.num_perm)
+    signed, made = run_on_shards(task, shards, executor, progress, workspace.remembered(DedupManifest))
+    starts = [0, *accumulate(shard.counts.documents for shard in signed)]
+    return Corpus(workspace, signed, starts, settings.num_perm), made

@@ -15,7 +15,7 @@ from corpus_cli.core.files import atomic_file
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.text.records import Fields
-from corpus_cli.stages.kept import KeptShard
+from corpus_cli.core.shards import Shard
 
 ROW_GROUP_BYTES = 64 * MIB
 MAX_COLUMNS = 1000
@@ -68,12 +68,12 @@ def _types(records: Sequence[Fields]) -> Types:
     return types
 
 
-def _survey(shard: KeptShard) -> Types:
-    shard.workspace.checked_shard(shard.raw)
-    return _merge(_types(batch.fields or []) for batch in shard.batches(shard.reader(whole=True)))
+def _survey(shard: Shard) -> Types:
+    shard.check()
+    return _merge(_types(batch.fields or []) for batch in shard.documents(whole=True))
 
 
-def _column(shard: KeptShard, name: str, kind: pa.DataType | None, values: list[Any]) -> pa.Array:
+def _column(shard: Shard, name: str, kind: pa.DataType | None, values: list[Any]) -> pa.Array:
     if kind is None:
         texts = [None if value is None else msgspec.json.encode(value, enc_hook=str) for value in values]
         return pa.array(texts, pa.string())
@@ -85,9 +85,9 @@ def _column(shard: KeptShard, name: str, kind: pa.DataType | None, values: list[
         ) from None
 
 
-def _row_groups(shard: KeptShard, types: Types, schema: pa.Schema) -> Iterator[pa.Table]:
+def _row_groups(shard: Shard, types: Types, schema: pa.Schema) -> Iterator[pa.Table]:
     group: list[pa.RecordBatch] = []
-    for batch in shard.batches(shard.reader(whole=True)):
+    for batch in shard.documents(whole=True):
         if records := batch.fields:
             columns = [_column(shard, name, kind, [r.get(name) for r in records]) for name, kind in types.items()]
             group.append(pa.record_batch(columns, schema))
@@ -104,7 +104,7 @@ def _drain(buffer: io.BytesIO, file: BinaryIO) -> None:
     buffer.truncate()
 
 
-def _write(types: Types, task: tuple[KeptShard, Path]) -> Path | None:
+def _write(types: Types, task: tuple[Shard, Path]) -> Path | None:
     shard, path = task
     schema = pa.schema({name: pa.string() if kind is None else kind for name, kind in types.items()})
     # pyarrow aborts the process if a write fails while it cuts pages, so it writes each row group to memory.
@@ -125,11 +125,11 @@ def _write(types: Types, task: tuple[KeptShard, Path]) -> Path | None:
     return path if rows else None
 
 
-def export_parquet(shards: list[KeptShard], paths: list[Path], executor: Executor, progress: Progress) -> list[Path]:
+def export_parquet(shards: list[Shard], paths: list[Path], executor: Executor, progress: Progress) -> list[Path]:
     total = sum(shard.raw.raw_bytes for shard in shards)
     types = _merge(executor.map(_survey, shards, ticker(progress, "schema", total)))
     if not types:
-        raise CorpusError("no document was kept, so there is nothing to export; see `corpus status`")
+        return []
     if mixed := [name for name, kind in types.items() if kind is None]:
         progress(f"These fields fit no one Parquet type, and are written as JSON text: {', '.join(mixed)}.")
     written = executor.map(partial(_write, types), list(zip(shards, paths)), ticker(progress, "export", total))

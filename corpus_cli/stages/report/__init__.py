@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from corpus_cli.core.files import write_bytes
-from corpus_cli.core.manifest import DedupManifest
+from corpus_cli.core.manifest import DedupManifest, DownloadManifest
 from corpus_cli.core.settings import require
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.report.findings import collect_findings
 from corpus_cli.stages.report.page import render
-from corpus_cli.stages.status import ledger, survey
+from corpus_cli.stages.status import status
 
 
 def report(
@@ -17,10 +17,8 @@ def report(
 ) -> Path:
     path = Path(out or workspace.root / "report.html").expanduser().resolve()
     require(not path.is_dir(), f"{path} is a folder; give --out a file, such as {path / 'report.html'}")
-    workspace.downloaded()
-    with workspace.writing():
-        download = workspace.downloaded()
-        dedup = workspace.require(DedupManifest, download)
+    with workspace.continuing() as chain:
+        download, dedup = chain.held(DownloadManifest), chain.require(DedupManifest)
         findings = collect_findings(workspace, download, dedup, executor, progress)
-        write_bytes(path, render(dedup, ledger(survey(workspace)[0]), findings).encode())
+        write_bytes(path, render(dedup, status(workspace).ledger, findings).encode())
     return path

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest
+from corpus_cli.core.shards import current_shards
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.audit import Place, read_texts
@@ -113,7 +114,8 @@ def collect_findings(
 ) -> Findings:
     findings, settings = Findings(), dedup.settings
     require_same_sets(dedup)
-    with gather_evidence(workspace, download, settings, executor, progress) as (evidence, _):
+    shards = current_shards(workspace.chain(), DedupManifest)
+    with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, _):
         thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
         tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "verdicts")
         for threshold in thresholds:  # One at a time, as each may take the whole memory budget.
@@ -128,6 +130,6 @@ def collect_findings(
     for place in [place for _, place in findings.clusters] + [place for pair in pairs for place in pair[1:]]:
         wanted[place.shard].add(place.record)
     for shard, records in wanted.items():
-        texts, _ = read_texts(workspace, download, shard, records)
+        texts, _ = read_texts(shards[download.shards.index(shard)], records)
         findings.texts |= {Place(shard, record): text for record, text in texts.items()}
     return findings

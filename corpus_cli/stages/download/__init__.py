@@ -1,0 +1,234 @@
+"""Fetch and verify every shard, and publish the manifest only if all of them arrived."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from corpus_cli.core.chain import Chain
+from corpus_cli.core.errors import CorpusError, some
+from corpus_cli.core.manifest import DownloadManifest, RawShard, Subset
+from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.remote import SourceFile, unique_names
+from corpus_cli.core.net.urls import public, scheme_of
+from corpus_cli.core.settings import DEFAULT_SUBSET, DownloadSettings, ReadSettings, require
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
+from corpus_cli.core.unfinished import mark_unfinished, unfinished_downloads
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.download.listing import Listed, list_subset
+from corpus_cli.stages.download.taking import Taken, Wanted, take
+from corpus_cli.stages.runners import HEX, Run, Runner
+
+MAX_FAILURES_SHOWN = 50
+
+
+class Downloaded(NamedTuple):
+    manifest: DownloadManifest
+    bytes_fetched: int
+
+
+def known_subsets(workspace: Workspace) -> dict[str, ReadSettings]:
+    """How each subset of the lock, or else of the last download, is read."""
+    if lock := workspace.lock:
+        return lock.reads
+    return last.reads if (last := workspace.last(DownloadManifest)) else {}
+
+
+def _each_subset(workspace: Workspace, settings: DownloadSettings, progress: Progress) -> list[DownloadSettings]:
+    """A download that names neither sources nor a subset takes every known subset again."""
+    known, unfinished = known_subsets(workspace), unfinished_downloads(workspace.root)
+    if settings.sources:
+        return [settings]
+    can_go_back = known if settings.subset == DEFAULT_SUBSET else settings.subset in known
+    if not can_go_back and unfinished.get(settings.subset):
+        return [replace(settings, sources=unfinished[settings.subset])]
+    if known and unfinished and not workspace.lock:
+        progress("Going back to the sources of the last finished download; a later one did not finish.")
+    if settings.subset != DEFAULT_SUBSET or not known:
+        return [settings]
+    is_meant = DEFAULT_SUBSET in known or settings.read == ReadSettings()
+    require(is_meant, f"say with --subset which of {some(known)} is to be read with these flags")
+    reads = known | {DEFAULT_SUBSET: settings.read}
+    return [replace(settings, subset=name, read=reads[name]) for name in known]
+
+
+def _raise_failures(results: Sequence[object], verb: str, advice: str) -> None:
+    if failures := [result for result in results if isinstance(result, str)]:
+        shown = "".join(f"\n  {failure}" for failure in failures[:MAX_FAILURES_SHOWN])
+        more = f"\n  and {len(failures) - MAX_FAILURES_SHOWN:,} more" * (len(failures) > MAX_FAILURES_SHOWN)
+        raise CorpusError(f"{len(failures):,} of {len(results):,} shards {verb}:{shown}{more}\n{advice}")
+
+
+def _size(settings: DownloadSettings, file: SourceFile) -> SourceFile | str:
+    try:
+        return replace(file, size=Path(file.url).stat().st_size) if file.is_local else describe(file, settings.network)
+    except CorpusError as error:
+        return str(error)
+
+
+def list_sources(
+    workspace: Workspace, settings: DownloadSettings, executor: Executor = SERIAL, progress: Progress = silent
+) -> list[SourceFile]:
+    """The files that `download` would take, with their sizes where servers tell them. It takes the same arguments."""
+    last = workspace.last(DownloadManifest)
+    lists = [list_subset(workspace, one, last, progress) for one in _each_subset(workspace, settings, progress)]
+    results = executor.map(partial(_size, settings), [file for listed in lists for file in listed.files])
+    unlisted = [failure for listed in lists for failure in listed.failures]
+    _raise_failures([*unlisted, *results], "cannot be reached", "Mend or remove them.")
+    return [file for file in results if isinstance(file, SourceFile)]
+
+
+def _changes(listed: Listed, last: DownloadManifest | None) -> bool:
+    shards = [shard for shard in last.shards if shard.subset == listed.settings.subset] if last else []
+    pairs = zip(listed.files, shards)
+    is_same = all(file.source == shard.source and file.sha256 in (None, shard.sha256) for file, shard in pairs)
+    return bool(listed.failures) or len(listed.files) != len(shards) or not is_same
+
+
+def _storable(sources: tuple[str, ...]) -> tuple[str, ...]:
+    """The sources as they read from any folder, or none if one holds a secret or is standard input."""
+    typed = list(map(os.fspath, sources))
+    if any(source == "-" or public(source) != source for source in typed):
+        return ()
+    return tuple(source if scheme_of(source) else os.path.abspath(os.path.expanduser(source)) for source in typed)
+
+
+def _plan(order: list[str], lists: dict[str, Listed], last: DownloadManifest | None) -> list[Wanted | RawShard]:
+    """Every shard of the new manifest, under its name there: one to take, or one of a subset that stays as it is."""
+    held = last.shards if last else []
+    earlier = {(shard.sha256, key): shard for shard in held for key in ("", shard.source)}
+    plan: list[Wanted | RawShard] = []
+    for subset in order:
+        if subset not in lists:
+            plan += [shard for shard in held if shard.subset == subset]
+            continue
+        for index, file in enumerate(lists[subset].files):
+            same = earlier.get((str(file.sha256), file.source)) or earlier.get((str(file.sha256), ""))
+            plan.append(Wanted("", file, lists[subset].settings, same, index == 0))
+    names = unique_names([item.file if isinstance(item, Wanted) else SourceFile(item.source) for item in plan])
+    return [
+        item._replace(name=name) if isinstance(item, Wanted) else replace(item, name=name)
+        for item, name in zip(plan, names)
+    ]
+
+
+def _download(
+    workspace: Workspace,
+    order: list[str],
+    subsets: list[DownloadSettings],
+    dedup: bool,
+    executor: Executor,
+    progress: Progress,
+) -> Downloaded:
+    """Make the workspace hold the subsets in `order`. Those that have no settings here stay as they are."""
+    last = workspace.last(DownloadManifest)
+    lists = {settings.subset: list_subset(workspace, settings, last, progress) for settings in subsets}
+    waiting = unfinished_downloads(workspace.root)
+    begun = {name: _storable(listed.settings.sources) for name, listed in lists.items() if _changes(listed, last)}
+    mark_unfinished(workspace.root, waiting | begun)
+
+    plan = _plan(order, lists, last)
+    wanted = [item for item in plan if isinstance(item, Wanted)]
+    sizes = [item.file.size for item in wanted if item.file.size is not None]
+    tick = ticker(progress, "download", sum(sizes) if len(sizes) == len(wanted) else None)
+    results = executor.map(partial(take, workspace), wanted, tick)
+    advice = "No manifest was written. Mend what is named, if anything, and run this again: it fetches only these."
+    _raise_failures(
+        [*(failure for listed in lists.values() for failure in listed.failures), *results], "failed", advice
+    )
+
+    taken = {result.shard.name: result for result in results if isinstance(result, Taken)}
+    if empty := [shard.source for shard, _ in taken.values() if not shard.raw_bytes]:
+        progress(f"These shards are empty: {some(empty)}.")
+    reads = (last.reads if last else {}) | {settings.subset: settings.read for settings in subsets}
+    manifest = DownloadManifest(
+        settings=reads[DEFAULT_SUBSET] if DEFAULT_SUBSET in order else ReadSettings(),
+        dedup=dedup,
+        subsets=[Subset(name, reads[name]) for name in order if name != DEFAULT_SUBSET],
+        shards=[taken[item.name].shard if isinstance(item, Wanted) else item for item in plan],
+    )
+    workspace.seal(manifest)
+    if not dedup:
+        workspace.set_dedup_aside()
+    manifest = workspace.publish(manifest)
+    mark_unfinished(workspace.root, {name: sources for name, sources in waiting.items() if name not in lists})
+    return Downloaded(manifest, sum(fetched for _, fetched in taken.values()))
+
+
+def download(
+    workspace: Workspace,
+    settings: DownloadSettings = DownloadSettings(),
+    executor: Executor = SERIAL,
+    progress: Progress = silent,
+) -> Downloaded:
+    """Fetch and verify the shards of one subset, in place of those that it had. Other subsets stay as they are.
+
+    Unlike the command, it does not go on to the filter or to dedup.
+
+    Args:
+        workspace: Where the shards go. It is made if it is not there.
+        settings: The sources, how they are read, and the subset. With no sources and no subset, it takes every
+            subset of the lock, or else of the last download, again.
+        executor: Runs the transfers: `Threads()` or `Ray(...)`. By default they run in the caller, one at a time.
+        progress: Is called with each `Step`, and with sentences for the user.
+
+    Returns:
+        The `manifest`, and `bytes_fetched` over the network.
+    """
+    with workspace.writing():
+        subsets, known = _each_subset(workspace, settings, progress), known_subsets(workspace)
+        if workspace.lock:  # It names every subset, and no manifest with fewer would be accepted.
+            named = {one.subset for one in subsets}
+            rest = (replace(settings, sources=(), subset=name, read=read) for name, read in known.items())
+            subsets += [one for one in rest if one.subset not in named]
+        order = list(dict.fromkeys([*known, *(one.subset for one in subsets)]))
+        done = _download(workspace, order, subsets, settings.dedup, executor, progress)
+        if not settings.sources and settings.subset == DEFAULT_SUBSET:
+            mark_unfinished(workspace.root, {})
+        return done
+
+
+def clear_subset(workspace: Workspace, subset: str) -> Downloaded:
+    """Take a subset out of the workspace. Its files stay until `prune`.
+
+    Args:
+        workspace: It must keep at least one subset.
+        subset: The name of one that it has, or whose download did not finish.
+    """
+    with workspace.writing():
+        last, waiting = workspace.chain().held(DownloadManifest), unfinished_downloads(workspace.root)
+        if waiting.pop(subset, None) is None:
+            last.check_subset(subset)
+        order = [name for name in last.reads if name != subset]
+        require(order, f"{subset} is the only subset; to start over, delete {workspace.root}")
+        done = _download(workspace, order, [], last.dedup, SERIAL, silent)
+        mark_unfinished(workspace.root, waiting)
+        return done
+
+
+def _build(run: Run) -> Downloaded:
+    """A recipe names every subset, so those that it leaves out go."""
+    default, named = run.recipe.download, list(run.recipe.subsets)
+    if not default.sources and not named:
+        return download(run.workspace, default, run.transfers, run.progress)
+    subsets = [default] * bool(default.sources) + named
+    order = [settings.subset for settings in subsets]
+    require(len(set(order)) == len(order), "the recipe names a subset twice; keep one")
+    done = _download(run.workspace, order, subsets, default.dedup, run.transfers, run.progress)
+    mark_unfinished(run.workspace.root, {})
+    return done
+
+
+def _unused(chain: Chain) -> set[Path]:
+    named: set[Path] = set()
+    for shard in chain.held(DownloadManifest).shards:
+        path = chain.root / shard.path
+        named |= {path, path.resolve(), Path(shard.source)}
+        named |= {path.parent / ".receipts" / f"{path.name}{suffix}" for suffix in (".json", ".lock")}
+    return set((chain.root / "raw").rglob(f"{HEX * 12}-*")) - named
+
+
+RUNNER = Runner(settings=lambda recipe: recipe.default_read, build=_build, unused=_unused)

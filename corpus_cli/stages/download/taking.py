@@ -1,0 +1,104 @@
+"""Bring one shard into the workspace: by a link to what is there already, or by a transfer."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import link, locked, sha256_of
+from corpus_cli.core.manifest import RawShard
+from corpus_cli.core.net.fetch import fetch, held
+from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.remote import SourceFile
+from corpus_cli.core.net.urls import is_http, is_redacted
+from corpus_cli.core.settings import DownloadSettings
+from corpus_cli.core.tasks import advance
+from corpus_cli.core.text.detect import refuse_stand_in
+from corpus_cli.core.text.documents import check_start
+from corpus_cli.core.text.records import Request, WrongField
+from corpus_cli.core.workspace import Workspace
+
+
+class Wanted(NamedTuple):
+    name: str
+    file: SourceFile
+    settings: DownloadSettings
+    earlier: RawShard | None  # A shard of the last manifest that has the hash wanted.
+    is_first: bool  # Of its subset.
+
+
+class Taken(NamedTuple):
+    shard: RawShard
+    fetched: int  # The bytes that crossed the network for it.
+
+
+def _take_local(file: SourceFile, destination: Path) -> str:
+    path = Path(file.url)
+    sha256 = sha256_of(path)
+    if sha256 is None:
+        raise CorpusError("there is no such file", "put it back, or give the sources again")
+    if file.sha256 not in (None, sha256):
+        problem = f"its sha256 is {sha256}, not {file.sha256}"
+        raise CorpusError(problem, "to take it as it is now, list it without a hash")
+    with path.open("rb") as stream:
+        refuse_stand_in(stream.read(1024), file.name)
+    link(path, destination)
+    return sha256
+
+
+def _take_remote(
+    file: SourceFile, destination: Path, settings: DownloadSettings, received: Callable[[int], None]
+) -> str:
+    if is_redacted(file.url):
+        raise CorpusError("its URL held secrets, which are never stored", "give the list of sources again")
+    if settings.refresh and is_http(file.url):
+        file = describe(file, settings.network)
+    store = Path(settings.cache_dir).expanduser() / file.stored_name if settings.cache_dir else destination
+    with locked(store.parent / ".receipts" / f"{store.name}.lock"):
+        unproven = settings.refresh and not (file.validator or file.sha256 or file.git_oid)
+        receipt = None if unproven else held(file, destination) or held(file, store)
+        if not receipt:
+            receipt = fetch(file, store, settings.network, resume_only=settings.resume_only, received=received)
+            link(store, destination)
+        elif store != destination and not held(file, destination):
+            link(store, destination)
+        return receipt.sha256
+
+
+def _check_field(path: Path, wanted: Wanted) -> None:
+    """A wrong text field would fail every shard, so it stops the download. Other faults wait for the first reader."""
+    try:
+        check_start(path, Request(wanted.file.source, wanted.settings.read))
+    except CorpusError as error:
+        if isinstance(error, WrongField):
+            raise
+
+
+def take(workspace: Workspace, wanted: Wanted) -> Taken | str:
+    """The shard, or why it failed."""
+    name, file, settings, earlier, is_first = wanted
+    destination, fetched = workspace.raw / file.stored_name, 0
+
+    def received(count: int) -> None:
+        nonlocal fetched
+        fetched += count
+        advance(count)
+
+    try:
+        if earlier and sha256_of(workspace.root / earlier.path) == earlier.sha256:
+            sha256 = earlier.sha256
+            if earlier.source == file.source:
+                destination = workspace.root / earlier.path
+            link(workspace.root / earlier.path, destination)
+        elif file.is_local:
+            sha256 = _take_local(file, destination)
+        else:
+            sha256 = _take_remote(file, destination, settings, received)
+    except CorpusError as error:
+        return str(error.about(file.source))
+    if is_first:
+        _check_field(destination, wanted)
+    size = destination.stat().st_size
+    advance(0 if fetched else size)
+    shard = RawShard(name, file.source, workspace.relative(destination), sha256, size, subset=settings.subset)
+    return Taken(shard, fetched)
