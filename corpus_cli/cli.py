@@ -7,11 +7,12 @@ import signal
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from corpus_cli import display, stage_commands, workspace_commands
+import corpus_cli
+from corpus_cli.commands import display, download, making, tending
 from corpus_cli.core.errors import CorpusError, UsageError
 
 app = typer.Typer(
@@ -48,9 +49,29 @@ def _guarded(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for panel, module in (("Make a data set", stage_commands), ("Look after it", workspace_commands)):
-    for command in module.COMMANDS:
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Make a data set": [download.download, making.dedup, making.tokenize, making.build, making.export],
+    "Look after it": [tending.status, tending.verify, tending.pin, tending.prune],
+    "Look into it": [tending.explain, tending.restore, tending.report],
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
         app.command(rich_help_panel=panel)(_guarded(command))
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"corpus {corpus_cli.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

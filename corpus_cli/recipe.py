@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from corpus_cli.core.errors import UsageError, suggestion
 from corpus_cli.core.net.urls import scheme_of
@@ -17,11 +18,12 @@ from corpus_cli.core.settings import (
     Network,
     ReadSettings,
     TokenizeSettings,
+    check_subset_name,
     parse_size,
     require,
 )
 from corpus_cli.core.vocabulary import absolute
-from corpus_cli.stages.build import Recipe
+from corpus_cli.stages.runners import Recipe
 
 S = TypeVar("S", bound=msgspec.Struct)
 _KEYS = {
@@ -41,16 +43,14 @@ def _misplaced(key: str) -> str | None:
     return next((f"it belongs under [{stage}]" for stage, keys in _KEYS.items() if key in keys), None)
 
 
-def _table(name: str, table: object) -> dict[str, Any]:
-    if name not in _KEYS:
-        raise UsageError(f"{name!r} is no table; {_misplaced(name.replace('-', '_')) or suggestion(name, _KEYS)}")
+def _table(name: str, table: object, keys: set[str]) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError(f"{name} must be a table, headed [{name}]")
     values: dict[str, Any] = {}
     for typed, value in table.items():
         key = typed.replace("-", "_")
-        if key not in _KEYS[name]:
-            flags = [known.replace("_", "-") if "_" not in typed else known for known in _KEYS[name]]
+        if key not in keys:
+            flags = [known.replace("_", "-") if "_" not in typed else known for known in keys]
             raise UsageError(f"[{name}] has no key {typed!r}; {_misplaced(key) or suggestion(typed, flags)}")
         if key in values:
             raise UsageError(f"[{name}] has {typed!r} twice, in two spellings; keep one")
@@ -67,37 +67,61 @@ def _convert(name: str, values: dict[str, Any], kind: type[S]) -> S:
         raise UsageError(f"[{name}] " + re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error))) from None
 
 
-def _parse(text: str, folder: Path) -> Recipe:
-    def beside(place: str) -> str:
-        require(place.strip(), "a path is empty; fill it in, or take it out")
-        return place if scheme_of(place) or place == "-" else os.path.join(folder, os.path.expanduser(place))
+def _beside(folder: Path, place: str) -> str:
+    require(place.strip(), "a path is empty; fill it in, or take it out")
+    return place if scheme_of(place) or place == "-" else os.path.join(folder, os.path.expanduser(place))
 
-    tables = {name: _table(name, table) for name, table in tomllib.loads(text).items()}
-    values = tables.get("download", {})
-    if not values.get("sources"):
-        raise UsageError('it names no sources; add sources = ["urls.txt"] under [download]')
-    if not isinstance(values.get("no_dedup", False), bool):
-        raise UsageError("[download] no-dedup must be true or false")
-    download = _convert("download", values, DownloadSettings)
-    dedup = _convert("dedup", tables.get("dedup", {}), DedupSettings)
-    tokenize = _convert("tokenize", tables.get("tokenize", {}), TokenizeSettings)
-    replace = msgspec.structs.replace
+
+def _download(name: str, values: dict[str, Any], folder: Path) -> DownloadSettings:
+    require(isinstance(values.get("no_dedup", False), bool), f"[{name}] no-dedup must be true or false")
+    download = _convert(name, values, DownloadSettings)
+    return replace(
+        download,
+        sources=tuple(_beside(folder, source) for source in download.sources),
+        cache_dir=download.cache_dir and _beside(folder, download.cache_dir),
+        dedup=not values.get("no_dedup"),
+        read=_convert(name, values, ReadSettings),
+        network=_convert(name, values, Network),
+    )
+
+
+def _subset(name: str, table: object, common: dict[str, Any], folder: Path) -> DownloadSettings:
+    """The keys of [download], but for its sources, serve each subset that does not give its own."""
+    heading = f"subsets.{name}"
+    values = _table(heading, table, _KEYS["download"] - {"no_dedup"})
+    require(values.get("sources"), f'[{heading}] names no sources; add sources = ["urls.txt"]')
+    check_subset_name(name)
+    return _download(heading, common | values | {"subset": name}, folder)
+
+
+def _parse(text: str, folder: Path) -> Recipe:
+    given = tomllib.loads(text)
+    subsets = given.pop("subsets", {})
+    require(isinstance(subsets, dict), "each subset must be a table, headed like [subsets.web]")
+    for name in given.keys() - _KEYS:
+        fix = _misplaced(name.replace("-", "_")) or suggestion(name, [*_KEYS, "subsets"])
+        raise UsageError(f"{name!r} is no table", fix)
+    tables = {name: _table(name, given.get(name, {}), keys) for name, keys in _KEYS.items()}
+    common = tables["download"]
+    require(common.get("sources") or subsets, 'it names no sources; add sources = ["urls.txt"] under [download]')
+    dedup, tokenize = (
+        _convert("dedup", tables["dedup"], DedupSettings),
+        _convert("tokenize", tables["tokenize"], TokenizeSettings),
+    )
     return Recipe(
-        replace(
-            download,
-            sources=tuple(map(beside, download.sources)),
-            cache_dir=download.cache_dir and beside(download.cache_dir),
-            dedup=not values.get("no_dedup"),
-            read=_convert("download", values, ReadSettings),
-            network=_convert("download", values, Network),
-        ),
-        replace(dedup, decontaminate=tuple(map(beside, dedup.decontaminate))),
+        _download("download", common, folder),
+        replace(dedup, decontaminate=tuple(_beside(folder, path) for path in dedup.decontaminate)),
         replace(tokenize, tokenizer=absolute(tokenize.tokenizer, folder)),
+        tuple(_subset(name, table, common, folder) for name, table in subsets.items()),
     )
 
 
 def read_recipe(path: str | os.PathLike[str]) -> Recipe:
-    """Relative paths in a recipe lead from its own folder. What it leaves out has its default."""
+    """Relative paths in a recipe lead from its own folder. What it leaves out has its default.
+
+    Args:
+        path: A TOML file, with a table for each stage and for each named subset.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         raise UsageError(f"there is no recipe at {path}")

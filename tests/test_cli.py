@@ -11,8 +11,8 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from corpus_cli import display
 from corpus_cli.cli import app
+from corpus_cli.commands import display
 from corpus_cli.core.settings import parse_size
 from corpus_cli.core.tasks import Step
 from tests.support import CORPUS, prose, stored_documents, write_shards

@@ -82,7 +82,7 @@ def test_a_full_disk_is_a_clear_error_and_nginx_resumes_after_it(tmp_path, chang
         assert "disk is full" in corpus(*command, status=1, preexec_fn=fill_at_9_mib).stderr
         assert not (tmp_path / "data/manifests/download.json").exists()
         if changes:
-            path.write_bytes(DATA.upper() * 100)
+            path.write_bytes(DATA.upper().replace(b"TEXT", b"text") * 100)
             os.utime(path, (1, 1))
         [checkpoint] = tmp_path.glob("data/raw/*.partial.json")
         held = json.loads(checkpoint.read_text())["verified_bytes"]
@@ -193,7 +193,7 @@ def test_secrets_are_never_shown_or_stored(site, tmp_path):
 
 
 def test_a_lost_shard_whose_url_held_a_secret_asks_for_the_list(site, tmp_path):
-    site.files["REDACTED.jsonl"] = b"{}\n"
+    site.files["REDACTED.jsonl"] = DATA
     for shard in take(tmp_path, f"{site.url}/REDACTED.jsonl", f"{site.url}/a.jsonl?token=1").manifest.shards:
         (tmp_path / shard.path).unlink()
     with pytest.raises(CorpusError, match=r"1 of 2 shards failed:\n.*a.jsonl\?token=REDACTED: .*give the list"):

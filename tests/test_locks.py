@@ -171,7 +171,7 @@ def test_verify_and_the_loaders_refuse_any_other_data_set(tmp_path, plan, lock, 
     [
         lambda fields: None,
         lambda fields: {},
-        lambda fields: fields | {"version": 2},
+        lambda fields: fields | {"version": 3},
         lambda fields: fields | {"manifests": {}},
         lambda fields: fields | {"manifests": fields["manifests"] | {"dedup": "0" * 64}},
         lambda fields: fields | {"manifests": fields["manifests"] | {"tokenize": "0" * 64}},

@@ -118,8 +118,8 @@ def test_an_edited_manifest_stops_whatever_reads_it(workspace, stage, step, edit
 
 
 def test_a_manifest_from_a_later_release_asks_for_an_upgrade(workspace):
-    (workspace.manifests / "download.json").write_text(json.dumps(read(workspace, "download") | {"version": 2}))
-    with pytest.raises(CorpusError, match=r"version 2.*upgrade"):
+    (workspace.manifests / "download.json").write_text(json.dumps(read(workspace, "download") | {"version": 3}))
+    with pytest.raises(CorpusError, match=r"version 3.*upgrade"):
         status(workspace)
 
 

@@ -70,6 +70,7 @@ def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, 
 @pytest.mark.parametrize("stage", ["download", "dedup", "tokenize"])
 def test_keys_match_the_flags(stage):
     of_one_run = {"dir", "json", "workers", "executor", "ray-address", "lock", "dry-run", "no-decontaminate"}
+    of_one_run |= {"subset", "clear"}  # A recipe has a table for each subset.
     flags = {option.opts[0].removeprefix("--") for option in get_command(app).commands[stage].params} - of_one_run
     table = FULL.partition(f"[{stage}]\n")[2].partition("\n[")[0]
     assert {key.replace("_", "-") for key in re.findall(r"^(\S+) =", table, re.MULTILINE)} == flags

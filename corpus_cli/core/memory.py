@@ -4,8 +4,9 @@ import os
 import re
 import resource
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import KIB, format_size
@@ -43,26 +44,40 @@ def spare_memory() -> int:
 
 
 @contextmanager
-def room_for(shard: str, numbers: Sequence[int], texts: Sequence[str | bytes], multiple: float) -> Iterator[None]:
+def _room(document: str, size: int, multiple: float) -> Iterator[None]:
+    if size < MIN_CHECKED:
+        yield  # Such a batch is not to blame if memory runs out.
+        return
+    if size * multiple > (spare := spare_memory()):
+        raise CorpusError(
+            f"the document {document} is too large: its {format_size(size)} need about {format_size(size * multiple)} "
+            f"of memory, and this process may have {format_size(spare)} more",
+            _FIX,
+        )
+    try:
+        yield
+    except MemoryError:
+        problem = f"the document {document} is too large: memory ran out on its {format_size(size)}"
+        raise CorpusError(problem, _FIX) from None
+
+
+def room_for(
+    shard: str, numbers: Sequence[int], texts: Sequence[str | bytes], multiple: float
+) -> AbstractContextManager[None]:
     """Around work on a batch of documents that takes `multiple` bytes of memory for each byte of the longest.
 
     If that cannot fit, or the work raises MemoryError, the error names the document as SHARD:RECORD.
     """
     longest = max(texts, key=len, default="")
+    if (size := len(longest)) < MIN_CHECKED:
+        return nullcontext()
+    if isinstance(longest, str) and not longest.isascii():
+        size = sum(len(longest[start : start + MIN_CHECKED].encode()) for start in range(0, size, MIN_CHECKED))
+    return _room(f"{shard}:{numbers[texts.index(longest)]}", size, multiple)
 
-    def too_large(problem: str) -> CorpusError:
-        return CorpusError(f"the document {shard}:{numbers[texts.index(longest)]} {problem}", _FIX)
 
-    if len(longest) < MIN_CHECKED:
-        yield  # Such a batch is not to blame if memory runs out.
-        return
-    try:
-        size = len(longest) if isinstance(longest, bytes) or longest.isascii() else len(longest.encode())
-        if size * multiple > (spare := spare_memory()):
-            raise too_large(
-                f"is too large: its {format_size(size)} need about {format_size(size * multiple)} of memory, "
-                f"and this process may have {format_size(spare)} more"
-            )
-        yield
-    except MemoryError:
-        raise too_large(f"is too large: memory ran out on its {len(longest):,} characters") from None
+def room_for_utf8(shard: str, numbers: Sequence[int], ends: Any, multiple: float) -> AbstractContextManager[None]:
+    """The same for texts that lie end to end, and stop at the array `ends`."""
+    sizes = ends.copy()
+    sizes[1:] -= ends[:-1]
+    return _room(f"{shard}:{numbers[sizes.argmax()]}", int(sizes.max()), multiple)

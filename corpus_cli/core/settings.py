@@ -59,7 +59,13 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
 
 
 class ReadSettings(Settings, frozen=True):
-    """How the bytes of a shard become documents."""
+    """How the bytes of a shard become documents.
+
+    Args:
+        text_field: The field or column that holds the text; dotted, for a nested one.
+        max_bad_fraction: The share of a shard's records that may be skipped as bad.
+        max_record_size: A record of more bytes is an error.
+    """
 
     text_field: str = always("text")
     max_bad_fraction: float = always(0.01)
@@ -72,7 +78,13 @@ class ReadSettings(Settings, frozen=True):
 
 
 class Network(Settings, frozen=True):
-    """How patient a transfer is. It never changes what is fetched."""
+    """How patient a transfer is. It never changes what is fetched.
+
+    Args:
+        retries: Failed tries in a row before a shard is given up.
+        timeout: Seconds of silence that count as a stall.
+        checkpoint_bytes: How often a transfer is synced, so that a later run can go on from there.
+    """
 
     retries: int = 7
     timeout: float = 30.0
@@ -85,9 +97,24 @@ class Network(Settings, frozen=True):
 
 
 class DownloadSettings(Settings, frozen=True):
-    sources: tuple[str, ...] = ()  # Empty: those of the lock, else those the workspace already has.
+    """What one subset is made of.
+
+    Args:
+        sources: Lists, URLs, hf:// sources, files, folders or globs. With none, those of the lock or the last run.
+        read: How the shards become documents.
+        dedup: Whether `tokenize` must wait for `dedup`.
+        limit: Take only the first so many shards.
+        allow_partial: Take a Hub data set whose Parquet conversion is partial.
+        refresh: Ask the Hub and servers whether the sources changed.
+        resume_only: Begin no shard from byte zero.
+        cache_dir: Keep shards here, to share them between workspaces.
+        network: Retries and time-outs.
+        subset: The subset whose sources these are.
+    """
+
+    sources: tuple[str, ...] = ()
     read: ReadSettings = ReadSettings()
-    dedup: bool = True  # Whether `tokenize` must wait for `dedup`.
+    dedup: bool = True
     limit: int | None = None
     allow_partial: bool = False
     refresh: bool = False
@@ -103,6 +130,19 @@ class DownloadSettings(Settings, frozen=True):
 
 
 class DedupSettings(Settings, frozen=True):
+    """How duplicates are judged.
+
+    Args:
+        shingle_width: Words in a shingle.
+        threshold: The Jaccard similarity to an earlier kept document from which a document is removed.
+        num_perm: Hashes in a signature.
+        bands: Slices of the signature that propose candidates. It must divide `num_perm`.
+        exact: Confirm each removal by the true similarity.
+        decontaminate: Files of evaluation sets. A document that quotes an item is removed.
+        decontaminate_width: Words in a row that count as a quote.
+        memory: Bytes for matching and judging, for all workers together. It changes no verdict.
+    """
+
     shingle_width: int = always(5)
     threshold: float = always(0.8)
     num_perm: int = always(128)
@@ -123,6 +163,16 @@ class DedupSettings(Settings, frozen=True):
 
 
 class TokenizeSettings(Settings, frozen=True):
+    """How documents become ids.
+
+    Args:
+        tokenizer: A Hub name (`NAME@REVISION` too), a tokenizer.json, a folder, or "bytes".
+        eos_token: Ends each document. By default, the one that the tokenizer's configs name.
+        bos_token: Begins each document. By default there is none.
+        validation_fraction: The share of documents to hold out, chosen by a hash of their text.
+        engine: "tokenizers", or "gigatoken" from the extra of that name.
+    """
+
     tokenizer: str = always("openai-community/gpt2")
     eos_token: str | None = always(None)
     bos_token: str | None = always(None)

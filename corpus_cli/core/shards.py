@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from corpus_cli.core.chain import STAGES, Chain
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, as_flag
 from corpus_cli.core.files import sha256_of
 from corpus_cli.core.manifest import Counts, DownloadManifest, Manifest, RawShard, Table
 from corpus_cli.core.overrides import KINDS
-from corpus_cli.core.settings import ReadSettings
+from corpus_cli.core.settings import DEFAULT_SUBSET, ReadSettings
 from corpus_cli.core.tables import changed, record_of, rows_of
 from corpus_cli.core.text import documents
 from corpus_cli.core.text.documents import Batch, Reader
@@ -82,10 +82,18 @@ class Pass:
     def counts(self) -> Counts:
         return self._reader.counts
 
+    def _raw_batches(self) -> Iterator[Batch]:
+        raw = self._shard.raw
+        try:
+            yield from self._reader.read(self._shard.root / raw.path)
+        except CorpusError as error:  # Whichever command met it, the flags that mend it are download's.
+            subset = f" --subset {raw.subset}" * (raw.subset != DEFAULT_SUBSET)
+            raise error.worded(lambda *flag: f"corpus download{subset} {as_flag(*flag)}") from None
+
     def __iter__(self) -> Iterator[Batch]:
         shard, gone = self._shard, self._shard.gone()
         following = next(gone, None)
-        for batch in self._reader.read(shard.root / shard.raw.path):
+        for batch in self._raw_batches():
             dropped = set()
             while following is not None and following <= batch.numbers[-1]:
                 dropped.add(following)

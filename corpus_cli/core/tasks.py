@@ -12,7 +12,14 @@ Tick = Callable[[int], None]
 
 
 class Step(NamedTuple):
-    """Where a stage stands: `done` of `total`, in bytes unless a unit is named."""
+    """Where a stage stands, as its `progress` callback is told.
+
+    Args:
+        name: The step, such as "download" or "sign".
+        done: How much of it is done.
+        total: How much there is, if that is known.
+        unit: What both count.
+    """
 
     name: str
     done: int

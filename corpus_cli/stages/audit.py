@@ -88,6 +88,12 @@ def _diff(keeper: str, text: str) -> list[str]:
 
 
 def explain(workspace: Workspace, document: str) -> Explanation:
+    """Say why a document went, or what it displaced.
+
+    Args:
+        workspace: The stages before `tokenize` must be current.
+        document: Its name, as `SHARD:RECORD`.
+    """
     chain = workspace.chain()
     shards, download = {shard.raw: shard for shard in current_shards(chain)}, chain.held(DownloadManifest)
     place, judged = locate(download, document), chain.last(DedupManifest)
@@ -129,7 +135,15 @@ def restore(
     progress: Progress = silent,
     undo: bool = False,
 ) -> Deduplicated:
-    """Keep these documents from now on, whatever dedup finds. No other verdict changes."""
+    """Keep these documents from now on, whatever dedup finds. No other verdict changes.
+
+    Args:
+        workspace: Its dedup must be current.
+        documents: Their names, as `SHARD:RECORD`.
+        executor: Runs the tasks. By default they run in the caller.
+        progress: Is called with each `Step`, and with sentences for the user.
+        undo: Leave the documents to dedup again.
+    """
     with workspace.continuing() as chain:
         download, judged = chain.held(DownloadManifest), chain.require(DedupManifest)
         current_shards(chain)

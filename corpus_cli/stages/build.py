@@ -12,7 +12,11 @@ __all__ = ["Recipe", "build", "recipe_of"]
 
 
 def recipe_of(lock: Lock) -> Recipe:
-    """The recipe that rebuilds a lock's data set, in a workspace that has this lock."""
+    """The recipe that rebuilds a lock's data set, in a workspace that has this lock.
+
+    Args:
+        lock: The `lock` of a `Workspace`.
+    """
     fetch = DownloadSettings(read=lock.download, dedup=lock.dedup is not None)
     return Recipe(fetch, lock.dedup or DedupSettings(), lock.tokenize)
 

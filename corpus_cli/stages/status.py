@@ -36,6 +36,6 @@ def status(workspace: Workspace) -> Status:
         stages[kind.stage] = Stage(state, last.sha256 if last and state in (CURRENT, STALE) else None)
     waiting = next((kind for kind, state in chain.states.items() if state not in (CURRENT, OFF)), None)
     # Without its sources, `download` would go back to those of the last download that finished.
-    following = waiting and f"corpus {waiting.stage}{' SOURCE...' * (waiting is STAGES[0])}"
+    following = f"corpus {waiting.stage}{' SOURCE...' * (waiting is STAGES[0])}" if waiting else None
     lines = ledger.shard_ledgers(chain)
     return Status(stages, ledger.total(shard_lines for _, shard_lines in lines), following, ledger.by_subset(lines))

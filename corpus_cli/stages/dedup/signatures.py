@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import Counts, DedupManifest, JudgedShard, Stored
+from corpus_cli.core.memory import room_for_utf8
 from corpus_cli.core.settings import DedupSettings
 from corpus_cli.core.shards import READER_VERSION, Shard
 from corpus_cli.core.tables import intact, skip_writer, stored_file
@@ -22,6 +23,7 @@ from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
 VERSION = 1
 DOCUMENT = np.dtype([("record", "<u4"), ("bytes", "<u4")])
+MEMORY_PER_BYTE = 4  # A hash of 8 bytes for each word, and a word may take 2.
 PIECE = 8192  # Documents that are read from disk at a time.
 
 
@@ -51,7 +53,10 @@ class Signing(ShardTask[SignedShard]):
             for batch in (documents := shard.unjudged().documents(unquote=unquote, skipped=skip_writer(skipped))):
                 texts = batch.utf8 or joined(list(map(str.encode, batch.texts)))
                 batch.texts.clear()  # A document of 100 MB is not held twice while it is hashed.
-                signatures.write(signatures_of(shingles_of(words_of(texts), self.shingle_width), self.num_perm).data)
+                with room_for_utf8(shard.raw.name, batch.numbers, texts.ends, MEMORY_PER_BYTE):
+                    signatures.write(
+                        signatures_of(shingles_of(words_of(texts), self.shingle_width), self.num_perm).data
+                    )
                 table.write(np.column_stack([batch.numbers, np.diff(texts.ends, prepend=0)]).astype("<u4").data)
         return SignedShard(documents.counts, signatures.stored, table.stored, skipped.stored)
 

@@ -72,7 +72,14 @@ def _size(settings: DownloadSettings, file: SourceFile) -> SourceFile | str:
 def list_sources(
     workspace: Workspace, settings: DownloadSettings, executor: Executor = SERIAL, progress: Progress = silent
 ) -> list[SourceFile]:
-    """The files that `download` would take, with their sizes where servers tell them. It takes the same arguments."""
+    """The files that `download` would take, with their sizes where servers tell them.
+
+    Args:
+        workspace: Its last download or its lock gives the sources, if `settings` has none.
+        settings: As for `download`.
+        executor: Asks the servers, such as `Threads()`. By default they are asked one at a time.
+        progress: Is called with sentences for the user.
+    """
     last = workspace.last(DownloadManifest)
     lists = [list_subset(workspace, one, last, progress) for one in _each_subset(workspace, settings, progress)]
     results = executor.map(partial(_size, settings), [file for listed in lists for file in listed.files])
@@ -136,9 +143,8 @@ def _download(
     tick = ticker(progress, "download", sum(sizes) if len(sizes) == len(wanted) else None)
     results = executor.map(partial(take, workspace), wanted, tick)
     advice = "No manifest was written. Mend what is named, if anything, and run this again: it fetches only these."
-    _raise_failures(
-        [*(failure for listed in lists.values() for failure in listed.failures), *results], "failed", advice
-    )
+    unlisted = [failure for listed in lists.values() for failure in listed.failures]
+    _raise_failures([*unlisted, *results], "failed", advice)
 
     taken = {result.shard.name: result for result in results if isinstance(result, Taken)}
     if empty := [shard.source for shard, _ in taken.values() if not shard.raw_bytes]:

@@ -54,7 +54,9 @@ def _folders(out: Path, subsets: list[str], suffix: str) -> dict[str, Path]:
     folders = {name: out / name if len(subsets) > 1 else out for name in subsets}
     found = [*out.glob(f"*{suffix}"), *out.glob(f"*/*{suffix}")] if len(subsets) > 1 else []
     if strays := sorted(str(path.relative_to(out)) for path in found if path.parent not in folders.values()):
-        raise CorpusError(f"{out} holds {some(strays)}, which would pass for part of this export", "use an empty folder")
+        raise CorpusError(
+            f"{out} holds {some(strays)}, which would pass for part of this export", "use an empty folder"
+        )
     return folders
 
 

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import atomic_file
 from corpus_cli.core.settings import MIB
+from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.text.records import Fields
-from corpus_cli.core.shards import Shard
 
 ROW_GROUP_BYTES = 64 * MIB
 MAX_COLUMNS = 1000

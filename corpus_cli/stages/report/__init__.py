@@ -15,6 +15,14 @@ from corpus_cli.stages.status import status
 def report(
     workspace: Workspace, out: str | Path | None = None, executor: Executor = SERIAL, progress: Progress = silent
 ) -> Path:
+    """Write one self-contained HTML page on what the stages did, and return its path.
+
+    Args:
+        workspace: Its dedup must be current.
+        out: The page. By default, report.html in the workspace.
+        executor: Runs the tasks. By default they run in the caller.
+        progress: Is called with each `Step`, and with sentences for the user.
+    """
     path = Path(out or workspace.root / "report.html").expanduser().resolve()
     require(not path.is_dir(), f"{path} is a folder; give --out a file, such as {path / 'report.html'}")
     with workspace.continuing() as chain:

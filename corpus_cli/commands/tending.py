@@ -1,4 +1,4 @@
-"""The commands that look into a workspace and look after it. Each imports its stage when it runs."""
+"""The commands that look into a workspace and look after it."""
 
 import sys
 from pathlib import Path
@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from corpus_cli import display
+from corpus_cli.commands import display, summaries
+from corpus_cli.commands.flags import DATA, Dir, Json, LockFile, Workers
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.flags import DATA, Dir, Json, LockFile, Workers
 
 
 def status(dir: Dir = DATA, as_json: Json = False) -> None:
@@ -18,7 +18,7 @@ def status(dir: Dir = DATA, as_json: Json = False) -> None:
     from corpus_cli.stages.status import status
 
     found = status(Workspace(dir))
-    display.result(as_json, found, display.status_text(found))
+    display.result(as_json, found, summaries.status_text(found))
 
 
 def verify(lock: LockFile = None, dir: Dir = DATA, workers: Workers = None, as_json: Json = False) -> None:
@@ -72,7 +72,7 @@ def explain(
     from corpus_cli.stages.audit import explain
 
     answer = explain(Workspace(dir), document)
-    display.result(as_json, answer, display.explanation_text(answer))
+    display.result(as_json, answer, summaries.explanation_text(answer))
 
 
 def restore(
@@ -87,7 +87,7 @@ def restore(
     from corpus_cli.stages.audit import restore
 
     with display.progress() as progress:
-        summary, text = display.dedup_result(restore(Workspace(dir), documents, Processes(workers), progress, undo))
+        summary, text = summaries.dedup_result(restore(Workspace(dir), documents, Processes(workers), progress, undo))
     display.result(as_json, summary, f"{text}\nRun `corpus tokenize` to update the shards that this touches.")
 
 
@@ -104,6 +104,3 @@ def report(
     with display.progress() as progress:
         path = report(Workspace(dir), out, Processes(workers), progress)
     display.result(as_json, {"file": str(path)}, f"Wrote {path}.")
-
-
-COMMANDS = (status, verify, pin, prune, explain, restore, report)

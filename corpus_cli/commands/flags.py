@@ -1,12 +1,14 @@
 """The flags that several commands share, and how flags become settings and executors."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 from typer import Option
 
-from corpus_cli import display
+from corpus_cli.commands import display
+from corpus_cli.core.errors import as_flag
 from corpus_cli.core.settings import Settings, require, require_choice
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON summary on stdout."
 Workers = Annotated[int | None, Option(min=1, max=100_000, help="Tasks at a time.", show_default="the usable cores")]
 ExecutorName = Annotated[str, Option("--executor", help="local, or ray for a cluster on a shared file system.")]
 RayAddress = Annotated[str | None, Option(help="The Ray cluster.", show_default="the one running here")]
+SubsetName = Annotated[str | None, Option("--subset", help="Only this subset.")]
 LockFile = Annotated[Path | None, Option("--lock", help="Fail on any difference from this lock.")]
 
 
@@ -32,6 +35,26 @@ def setting(kind: type[Settings], name: str, text: str) -> Any:
 def with_flags(settings: S, **flags: Any) -> S:
     given = {name: value for name, value in flags.items() if value is not None}
     return type(settings)(**(msgspec.structs.asdict(settings) | given))
+
+
+def remembered(last: S | None, defaults: S, **flags: Any) -> S:
+    """The last settings with these flags. It tells of those that stay unasked, which a user may have forgotten."""
+    kept = [
+        name
+        for name, value in flags.items()
+        if value is None and last and getattr(last, name) != getattr(defaults, name)
+    ]
+    if kept:
+        display.tell(f"Keeping from the last run: {' '.join(_as_typed(name, getattr(last, name)) for name in kept)}")
+    return with_flags(last or defaults, **flags)
+
+
+def _as_typed(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return as_flag(name)
+    return " ".join(
+        f"{as_flag(name)} {shlex.quote(str(one))}" for one in (value if isinstance(value, tuple) else [value])
+    )
 
 
 def executors(

@@ -9,15 +9,11 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
 
-from corpus_cli.core.manifest import DedupManifest, TokenizeManifest
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.tasks import Progress, Step
 
 if TYPE_CHECKING:
-    from corpus_cli.stages.audit import Explanation
-    from corpus_cli.stages.dedup import Deduplicated
-    from corpus_cli.stages.status import Status
-    from corpus_cli.stages.tokenize import Tokenized
+    pass
 
 LOG_SECONDS, DRAW_SECONDS = 10.0, 0.1
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -110,62 +106,3 @@ def progress() -> Iterator[Progress]:
     finally:
         if bars:
             bars.stop()
-
-
-def _skipped(manifest: DedupManifest | TokenizeManifest) -> tuple[dict[str, int], str]:
-    counts = {name: sum(getattr(shard.counts, name) for shard in manifest.shards) for name in ("bad", "blank")}
-    text = "\nSkipped {bad:,} bad and {blank:,} blank records, listed in manifests/skipped.csv.".format(**counts)
-    return counts, text if any(counts.values()) else ""
-
-
-def dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:
-    manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
-    summary = {
-        "documents": manifest.documents,
-        "kept": manifest.documents - manifest.removed,
-        "removed": manifest.removed,
-    }
-    text = "Kept {kept:,} of {documents:,} documents; removed {removed:,}, listed in manifests/tombstones.csv."
-    more = {"shards_signed": done.shards_signed, "manifest_sha256": manifest.sha256}
-    return summary | skipped | more, text.format(**summary) + note
-
-
-def tokenize_result(done: "Tokenized") -> tuple[dict[str, Any], str]:
-    manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
-    summary = {"documents": manifest.documents, "tokens": manifest.tokens, "eos_id": manifest.vocabulary.eos_id}
-    summary["validation_documents"] = sum(file.document_count for file in manifest.files("validation"))
-    text = "Tokenized {documents:,} documents into {tokens:,} tokens.".format(**summary)
-    more = {"shards_tokenized": done.shards_tokenized, "manifest_sha256": manifest.sha256}
-    return summary | skipped | more, text + (note if manifest.skipped else "")
-
-
-def status_text(status: "Status") -> str:
-    lines = [
-        f"{name:<10}{stage.state:<12}{stage.manifest_sha256 or ''}".rstrip() for name, stage in status.stages.items()
-    ]
-    lines += [""] * bool(status.ledger)
-    for name, value in status.ledger.items():
-        label = ("  - " if name in ("blank", "bad", "duplicates", "contaminated") else "") + name.replace("_", " ")
-        lines.append(f"{label:<22}{format_size(value) if name.endswith('bytes') else format(value, ','):>18}")
-    return "\n".join(lines + (["", f"Next: {status.next}"] if status.next else []))
-
-
-def explanation_text(answer: "Explanation") -> str:
-    verdicts = {
-        "kept": "was kept.",
-        "restored": "was brought back with `corpus restore`.",
-        "skipped": f"was skipped: {answer.reason}.",
-        "contaminated": f"was removed as contaminated: it shares a run of words with {answer.item}.",
-        "duplicate": f"was removed as a duplicate of {answer.keeper}, which was kept.",
-    }
-    lines = [f"{answer.document} {verdicts[answer.verdict]}", f"Source: {answer.source}"]
-    if answer.excerpt:
-        lines.append(f"Text: {' '.join(answer.excerpt.split())}")
-    if answer.keeper:
-        lines.append(f"Similarity: {answer.similarity:.3f} as judged; {answer.jaccard:.3f} by true Jaccard")
-        lines += ["", f"--- {answer.keeper}", f"+++ {answer.document}", *(answer.diff or ["Their words are the same."])]
-    if answer.displaced:
-        shown = answer.displaced[:20]
-        lines += ["", f"It displaced {answer.displaced_count:,}:", *(f"  {name}  {value:.3f}" for name, value in shown)]
-        lines += ["  and more, listed in manifests/tombstones.csv"] * (answer.displaced_count > len(shown))
-    return "\n".join(lines)

@@ -1,0 +1,102 @@
+"""`corpus download`, which goes on to the stages that judge."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from corpus_cli.commands import display, summaries
+from corpus_cli.commands.flags import (
+    DATA,
+    Dir,
+    ExecutorName,
+    Json,
+    LockFile,
+    RayAddress,
+    Workers,
+    executors,
+    remembered,
+    setting,
+)
+from corpus_cli.core.manifest import DedupManifest
+from corpus_cli.core.settings import (
+    DEFAULT_SUBSET,
+    DedupSettings,
+    DownloadSettings,
+    Network,
+    ReadSettings,
+    format_size,
+    parse_size,
+    require,
+)
+from corpus_cli.core.workspace import Workspace
+
+
+def download(
+    sources: Annotated[
+        list[str] | None, Argument(help="Lists (.txt, or - for stdin), URLs, hf:// sources, files, folders or globs.")
+    ] = None,
+    subset: Annotated[str, Option(help="The subset that these sources and reading flags are for.")] = DEFAULT_SUBSET,
+    clear: Annotated[bool, Option("--clear", help="Take the subset out of the workspace.")] = False,
+    no_dedup: Annotated[bool, Option("--no-dedup", help="Only fetch; tokenize then takes every document.")] = False,
+    text_field: Annotated[str | None, setting(ReadSettings, "text_field", "Dotted, for a nested field.")] = None,
+    max_bad_fraction: Annotated[
+        float | None, setting(ReadSettings, "max_bad_fraction", "The share of a shard's records that may be bad.")
+    ] = None,
+    max_record_size: Annotated[str | None, Option(help="Refuse a larger record.", show_default="256MiB")] = None,
+    limit: Annotated[int | None, Option(help="Take only the first N shards.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the files and their sizes, and fetch none.")] = False,
+    cache_dir: Annotated[Path | None, Option(help="Keep shards here, to share them between workspaces.")] = None,
+    resume_only: Annotated[bool, Option("--resume-only", help="Begin no shard from byte zero.")] = False,
+    refresh: Annotated[bool, Option("--refresh", help="Ask the Hub and servers whether the sources changed.")] = False,
+    allow_partial: Annotated[bool, Option("--allow-partial", help="Take a partial Parquet conversion.")] = False,
+    retries: Annotated[int, Option(help="Failed tries in a row before a shard is given up.")] = Network().retries,
+    timeout: Annotated[float, Option(help="Seconds of silence that count as a stall.")] = Network().timeout,
+    lock: LockFile = None,
+    dir: Dir = DATA,
+    workers: Workers = None,
+    executor: ExecutorName = "local",
+    ray_address: RayAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Fetch and verify shards, then remove near-duplicates. With no source, take the last ones again."""
+    from corpus_cli.stages import download as stage
+
+    require(not (clear and (sources or dry_run or lock)), "--clear goes with --subset NAME, and takes no source")
+    workspace = Workspace(dir, lock)
+    read = remembered(
+        stage.known_subsets(workspace).get(subset),
+        ReadSettings(),
+        text_field=text_field,
+        max_bad_fraction=max_bad_fraction,
+        max_record_size=None if max_record_size is None else parse_size(max_record_size),
+    )
+    dedups = not no_dedup and not (workspace.lock and not workspace.lock.dedup)
+    cache = str(cache_dir.expanduser().resolve()) if cache_dir else None
+    network = Network(retries, timeout)
+    settings = DownloadSettings(
+        tuple(sources or ()), read, dedups, limit, allow_partial, refresh, resume_only, cache, network, subset
+    )
+    computing, transfers = executors(workspace, executor, ray_address, workers)
+    if dry_run:
+        with display.progress() as progress:
+            files = stage.list_sources(workspace, settings, transfers, progress)
+        total = sum(file.size or 0 for file in files)
+        lines = [f"{'unknown' if file.size is None else format_size(file.size):>11}  {file.source}" for file in files]
+        listed = [{"source": file.source, "bytes": file.size} for file in files]
+        summary: dict[str, Any] = {"shards": len(files), "bytes": total, "bytes_fetched": 0, "files": listed}
+        return display.result(as_json, summary, "\n".join([*lines, f"{len(files):,} files, {total:,} bytes."]))
+    with display.progress() as progress, workspace.writing():
+        if clear:
+            manifest, fetched = stage.clear_subset(workspace, subset)
+        else:
+            manifest, fetched = stage.download(workspace, settings, transfers, progress)
+        summary = {"shards": len(manifest.shards), "bytes_fetched": fetched, "manifest_sha256": manifest.sha256}
+        text = f"Holding {len(manifest.shards):,} verified shards in {workspace.raw}; fetched {format_size(fetched)}."
+        if manifest.dedup:
+            from corpus_cli.stages.dedup import dedup
+
+            judging = workspace.last_settings(DedupManifest) or DedupSettings()
+            summary["dedup"], more = summaries.dedup_result(dedup(workspace, judging, computing, progress))
+            text += f"\n{more}"
+    display.result(as_json, summary, text)

@@ -1,0 +1,82 @@
+"""The results of the stages, as JSON summaries and as text."""
+
+from typing import TYPE_CHECKING, Any
+
+from corpus_cli.core.manifest import DedupManifest, TokenizeManifest
+from corpus_cli.core.settings import format_size
+
+if TYPE_CHECKING:
+    from corpus_cli.stages.audit import Explanation
+    from corpus_cli.stages.dedup import Deduplicated
+    from corpus_cli.stages.status import Status
+    from corpus_cli.stages.tokenize import Tokenized
+
+
+def _skipped(manifest: DedupManifest | TokenizeManifest) -> tuple[dict[str, int], str]:
+    counts = {name: sum(getattr(shard.counts, name) for shard in manifest.shards) for name in ("bad", "blank")}
+    text = "\nSkipped {bad:,} bad and {blank:,} blank records, listed in manifests/skipped.csv.".format(**counts)
+    return counts, text if any(counts.values()) else ""
+
+
+def dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:
+    manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
+    summary = {
+        "documents": manifest.documents,
+        "kept": manifest.documents - manifest.removed,
+        "removed": manifest.removed,
+    }
+    text = "Kept {kept:,} of {documents:,} documents; removed {removed:,}, listed in manifests/tombstones.csv."
+    more = {"shards_signed": done.shards_signed, "manifest_sha256": manifest.sha256}
+    return summary | skipped | more, text.format(**summary) + note
+
+
+def tokenize_result(done: "Tokenized") -> tuple[dict[str, Any], str]:
+    manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
+    summary = {"documents": manifest.documents, "tokens": manifest.tokens, "eos_id": manifest.vocabulary.eos_id}
+    summary["validation_documents"] = sum(file.document_count for file in manifest.files("validation"))
+    text = "Tokenized {documents:,} documents into {tokens:,} tokens.".format(**summary)
+    more = {"shards_tokenized": done.shards_tokenized, "manifest_sha256": manifest.sha256}
+    return summary | skipped | more, text + (note if manifest.skipped else "")
+
+
+def _ledger_lines(status: "Status") -> list[str]:
+    """One column for the whole, and one for each of several subsets."""
+    from corpus_cli.core.ledger import LOSSES
+
+    columns = [*status.subsets.items(), ("all", status.ledger)] if len(status.subsets) > 1 else [("", status.ledger)]
+    widths = [max(18 if len(columns) == 1 else 16, len(title) + 2) for title, _ in columns]
+    rows = [("", [title for title, _ in columns])] * (len(columns) > 1)
+    for name in status.ledger:
+        values = [ledger.get(name, 0) for _, ledger in columns]
+        cells = [format_size(value) if name.endswith("bytes") else f"{value:,}" for value in values]
+        rows.append(("  - " * (name in LOSSES) + name.replace("_", " "), cells))
+    return [f"{label:<22}" + "".join(map(str.rjust, cells, widths)) for label, cells in rows]
+
+
+def status_text(status: "Status") -> str:
+    lines = [
+        f"{name:<10}{stage.state:<12}{stage.manifest_sha256 or ''}".rstrip() for name, stage in status.stages.items()
+    ]
+    lines += ["", *_ledger_lines(status)] if status.ledger else []
+    return "\n".join(lines + (["", f"Next: {status.next}"] if status.next else []))
+
+
+def explanation_text(answer: "Explanation") -> str:
+    verdicts = {
+        "kept": "was kept.",
+        "restored": "was brought back with `corpus restore`.",
+        "skipped": f"was skipped: {answer.reason}.",
+        "contaminated": f"was removed as contaminated: it shares a run of words with {answer.item}.",
+        "duplicate": f"was removed as a duplicate of {answer.keeper}, which was kept.",
+    }
+    lines = [f"{answer.document} {verdicts[answer.verdict]}", f"Source: {answer.source}"]
+    if answer.excerpt:
+        lines.append(f"Text: {' '.join(answer.excerpt.split())}")
+    if answer.keeper:
+        lines.append(f"Similarity: {answer.similarity:.3f} as judged; {answer.jaccard:.3f} by true Jaccard")
+        lines += ["", f"--- {answer.keeper}", f"+++ {answer.document}", *(answer.diff or ["Their words are the same."])]
+    if answer.displaced:
+        shown = answer.displaced[:20]
+        lines += ["", f"It displaced {answer.displaced_count:,}:", *(f"  {name}  {value:.3f}" for name, value in shown)]
+        lines += ["  and more, listed in manifests/tombstones.csv"] * (answer.displaced_count > len(shown))
+    return "\n".join(lines)
