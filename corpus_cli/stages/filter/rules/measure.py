@@ -44,16 +44,19 @@ def measure(texts: Utf8, measuring: Measuring) -> Measured:
     """Measure documents. A document's results do not depend on the others in its batch."""
     columns: Columns = {}
     changed = np.zeros(len(texts.ends), bool)
+    if not measuring.families:
+        return Measured(columns, texts, changed)
     padded = _padded(texts)
+    words, hashes, lengths = _words(padded, MAX_REMEMBERED if "gopher" in measuring.families else 0)
     if "gopher" in measuring.families:
-        columns |= _gopher(padded, measuring.stop_words)
+        columns |= _gopher(padded, words, hashes, lengths, measuring.stop_words)
     if "c4" in measuring.families:
-        padded, edits = _edit(padded, measuring, np.empty(0, np.int64))
-        texts, changed = Utf8(padded.text[: _size(padded)], padded.ends), edits["changed"].astype(bool)
-        words, _, _ = _words(padded, 0)
-        columns |= edits | {"sentences": words["sentences"]}
+        counts, edited, *difference = _edit(padded, measuring, np.empty(0, np.int64))
+        texts, changed = Utf8(edited.text[: _size(edited)], edited.ends), counts["changed"].astype(bool)
+        lost, gained = (_words(lines, 0)[0] for lines in difference)
+        columns |= counts | {name: words[name] - lost[name] + gained[name] for name in ("words", "sentences")}
         if "fineweb" in measuring.families:
-            columns |= _fineweb(padded, words["words"])
+            columns |= _fineweb(edited, columns["words"])
     return Measured({name: columns[name] for name in measuring.columns}, texts, changed)
 
 
@@ -62,7 +65,7 @@ def cuts(text: str, measuring: Measuring) -> list[tuple[str, str]]:
     if "c4" not in measuring.families:
         return []
     padded, names = _encoded([text]), list(LINE_RULES)
-    _, counts = _edit(padded, measuring, np.empty(0, np.int64))
+    counts, *_ = _edit(padded, measuring, np.empty(0, np.int64))
     spans = np.empty(3 * sum(counts[f"cut_{name}"][0] for name in names), np.int64)
     _edit(padded, measuring, spans)
     return [(padded.text[start:end].tobytes().decode(), names[rule]) for start, end, rule in spans.reshape(-1, 3)]
@@ -77,10 +80,9 @@ def preload(measuring: Measuring) -> None:
     character_classes()
 
 
-def _gopher(texts: Utf8, stop_words: tuple[str, ...]) -> Columns:
+def _gopher(texts: Utf8, words: Columns, hashes: U64, lengths: U32, stop_words: tuple[str, ...]) -> Columns:
     marks = _counted(count_marks, MARK_COUNTS, texts, *texts, character_classes())
     paragraphs, lines = _pieces(texts, PARAGRAPHS), _pieces(texts, LINES)
-    words, hashes, lengths = _words(texts, MAX_REMEMBERED)
     chars, hashed = marks["chars"], words["hashed_words"]
 
     most = int(hashed.max(initial=0))
@@ -119,11 +121,13 @@ def _fineweb(texts: Utf8, words: I64) -> Columns:
     }
 
 
-def _edit(texts: Utf8, measuring: Measuring, spans: I64) -> tuple[Utf8, Columns]:
+def _edit(texts: Utf8, measuring: Measuring, spans: I64) -> tuple[Columns, Utf8, Utf8, Utf8]:
+    """The counts, the edited texts, the lines lost and the lines gained."""
     settings = np.array([dict(measuring.line_rules).get(name, 0) for name in LINE_RULES], np.int64)
-    edited = np.zeros(len(texts.text), np.uint8)
-    counts = _counted(edit_lines, EDIT_COUNTS, texts, *texts, character_classes(), settings, edited, spans)
-    return Utf8(edited, counts["end"]), counts
+    room = len(texts.text) + len(texts.ends)  # A document's last line gains a line feed.
+    outputs = edited, lost, gained = [np.empty(room, np.uint8) for _ in range(3)]
+    counts = _counted(edit_lines, EDIT_COUNTS, texts, *texts, character_classes(), settings, *outputs, spans)
+    return counts, Utf8(edited, counts["end"]), Utf8(lost, counts["lost_end"]), Utf8(gained, counts["gained_end"])
 
 
 def _words(texts: Utf8, max_hashed: int) -> tuple[Columns, U64, U32]:

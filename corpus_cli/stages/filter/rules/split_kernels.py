@@ -10,17 +10,22 @@ import string
 import numpy as np
 
 from corpus_cli.stages.filter.rules.characters import (
+    APOSTROPHE,
     BEFORE_STOP,
-    CURRENCY,
     DASH,
     DIGIT,
+    IN_HOST,
     INFIX,
+    JOINER,
     LETTER,
     LOWER,
+    OPERATOR,
+    PATH_START,
     PREFIX,
     QUOTE,
     SUFFIX,
     SYMBOL,
+    UNIT_SIGN,
     UPPER,
 )
 from corpus_cli.stages.filter.rules.text_kernels import LOW_BYTES, MULTIPLIER
@@ -34,11 +39,8 @@ _OTHER_WORDS = "and/or w/o C++ 's ’s '' :) :-) :( :-( ;) ;-) :D :P <3"
 WHOLE_WORDS = (*(f"{word}." for word in (*_ABBREVIATIONS.split(), *string.ascii_lowercase)), *_OTHER_WORDS.split())
 _UNITS = "nm mm cm m km in ft yd ha mg g kg t oz lb mph kb mb gb tb KB MB GB TB K M G T am pm"
 UNITS = tuple(_UNITS.split())
-DOT, COMMA, COLON, SLASH, PLUS, HYPHEN, AT, PERCENT, APOSTROPHE, CURLY_APOSTROPHE, ELLIPSIS = map(ord, ".,:/+-@%'’…")
-ARITHMETIC, JOINERS, PATH_STARTS = (tuple(map(ord, marks)) for marks in ("+-*^", ":<>=/", "/?#"))
-SHORT_CLITICS = tuple(map(ord, "sSdm"))
-LONG_CLITICS = tuple(ord(first) << 32 | ord(second) for first, second in ("re", "ve", "ll"))
-N, T, UNDERSCORE = map(ord, "nt_")
+CLITICS = ("s", "S", "d", "m", "re", "ve", "ll")  # After an apostrophe. "n't" takes the letter before it too.
+DOT, COMMA, COLON, SLASH, PLUS, HYPHEN, AT, ELLIPSIS, N, T = map(ord, ".,:/+-@…nt")
 TABLE_BITS = 10
 
 
@@ -54,7 +56,7 @@ def _table(words: tuple[str, ...]) -> U64:
     return table
 
 
-WHOLE_TABLE, UNIT_TABLE = _table(WHOLE_WORDS), _table(UNITS)
+WHOLE_TABLE, UNIT_TABLE, CLITIC_TABLE = _table(WHOLE_WORDS), _table(UNITS), _table(CLITICS)
 
 
 @helper
@@ -98,19 +100,18 @@ def suffix_length(text: U8, places: I64, points: I64, kinds: I64, low: int, high
         if points[last - 1] == DOT:
             return dots_at(points, last, low - 1, -1)
         return 1 if kinds[last - 1] & BEFORE_STOP or (size > 2 and kinds[last - 1] & kinds[last - 2] & UPPER) else 0
-    if not kinds[last] & LETTER:
-        return 1 if kinds[last - 1] & DIGIT and (kinds[last] & CURRENCY or points[last] in (PLUS, PERCENT)) else 0
-    for letters in range(1, min(size, 4)):
-        before = last - letters
-        if kinds[before] & DIGIT:
-            return letters if is_listed(UNIT_TABLE, text, places[before + 1], places[high]) else 0
-        if points[before] in (APOSTROPHE, CURLY_APOSTROPHE):
-            if letters == 1 and points[last] == T:
-                return 3 if size > 3 and points[before - 1] == N else 0
-            if letters == 1:
-                return 2 if points[last] in SHORT_CLITICS else 0
-            return 3 if letters == 2 and points[last - 1] << 32 | points[last] in LONG_CLITICS else 0
-    return 0
+    if kinds[last] & UNIT_SIGN:
+        return 1 if kinds[last - 1] & DIGIT else 0
+    first = last  # Of the last one to three characters, if a digit or an apostrophe stands before them.
+    while first > low + 1 and first > last - 2 and not kinds[first - 1] & (DIGIT | APOSTROPHE):
+        first -= 1
+    if kinds[first - 1] & DIGIT:
+        return high - first if is_listed(UNIT_TABLE, text, places[first], places[high]) else 0
+    if not kinds[first - 1] & APOSTROPHE:
+        return 0
+    if size > 3 and first == last and points[last] == T and points[last - 2] == N:
+        return 3
+    return high - first + 1 if is_listed(CLITIC_TABLE, text, places[first], places[high]) else 0
 
 
 @helper
@@ -123,7 +124,7 @@ def infix_length(points: I64, kinds: I64, k: int, high: int) -> int:
         return 1 if before & (LOWER | QUOTE) and after & (UPPER | QUOTE) else 0
     if kinds[k] & SYMBOL or point == ELLIPSIS:
         return 1
-    if before & DIGIT and point in ARITHMETIC and (after & DIGIT or points[k + 1] == HYPHEN):
+    if before & DIGIT and kinds[k] & OPERATOR and (after & DIGIT or points[k + 1] == HYPHEN):
         return 1
     if point == COMMA:
         return 1 if before & after & LETTER else 0
@@ -134,14 +135,14 @@ def infix_length(points: I64, kinds: I64, k: int, high: int) -> int:
         while size < 3 and k + size + 1 < high and point == HYPHEN and points[k + size] == HYPHEN:
             size += 1
         return size if kinds[k + size] & LETTER else 0
-    return 1 if after & LETTER and point in JOINERS else 0
+    return 1 if after & LETTER and kinds[k] & JOINER else 0
 
 
 @helper
 def is_address(points: I64, kinds: I64, low: int, high: int) -> bool:
     """Whether it is [scheme://][user@]host[:port][/path], with a host that ends like ".org"."""
     end = low
-    while end < high and points[end] not in PATH_STARTS:
+    while end < high and not kinds[end] & PATH_START:
         end += 1
         if end + 1 < high and points[end - 1] == COLON and points[end] == SLASH and points[end + 1] == SLASH:
             end += 2
@@ -156,7 +157,7 @@ def is_address(points: I64, kinds: I64, low: int, high: int) -> bool:
         k -= 1
     if end - k < 2 or k - low < 2 or points[k - 1] != DOT or not kinds[k - 2] & (LETTER | DIGIT):
         return False
-    while k > low and (kinds[k - 1] & (LETTER | DIGIT) or points[k - 1] in (DOT, HYPHEN, UNDERSCORE)):
+    while k > low and kinds[k - 1] & IN_HOST:
         k -= 1
     return k == low or points[k - 1] == AT
 
@@ -186,4 +187,4 @@ def mark_words(text: U8, places: I64, points: I64, kinds: I64, size: int, starts
                 return
             checked = True
             starts[k] = starts[k + length] = 1
-        k += max(length, 1)
+        k += length or 1

@@ -57,26 +57,36 @@ def trim(text: U8, classes: U32, start: int, end: int) -> tuple[int, int]:
 
 
 @helper
-def count_chars(text: U8, start: int, end: int) -> int:
-    count = 0
-    for i in range(start, end):
-        count += text[unsigned(i)] & 0xC0 != 0x80
-    return count
+def mark_equal(eight: U64, byte: int) -> U64:
+    """Marks, which are high bits, on those of eight bytes that equal `byte`."""
+    others = eight ^ EACH_BYTE * np.uint64(byte)
+    return ~((others & ~HIGH_BITS) + ~HIGH_BITS | others) & HIGH_BITS
 
 
 @helper
-def count_byte(text: U8, start: int, end: int, byte: int) -> int:
-    count = 0
-    for i in range(start, end):
-        count += text[unsigned(i)] == byte
-    return count
+def count_marked(marks: U64) -> int:
+    return np.int64((marks >> np.uint64(7)) * EACH_BYTE >> np.uint64(56))
 
 
 @helper
 def first_marked(marks: U64) -> int:
-    """Which of eight bytes is the first with its high bit set, or 8."""
-    before = (marks - np.uint64(1)) & ~marks & HIGH_BITS
-    return np.int64((before >> np.uint64(7)) * EACH_BYTE >> np.uint64(56))
+    """Which of eight bytes is the first with a mark, or 8."""
+    return count_marked((marks - np.uint64(1)) & ~marks & HIGH_BITS)
+
+
+@helper
+def count_bytes(text: U8, start: int, end: int, mask: int, byte: int) -> int:
+    """How many bytes equal `byte` in the bits of `mask`."""
+    count, masks = 0, EACH_BYTE * np.uint64(mask)
+    while end - start > 8:
+        count += count_marked(mark_equal(load8(text, start) & masks, byte))
+        start += 8
+    return count + count_marked(mark_equal(load8(text, start) & masks, byte) & LOW_BYTES[unsigned(end - start)])
+
+
+@helper
+def count_chars(text: U8, start: int, end: int) -> int:
+    return end - start - count_bytes(text, start, end, 0xC0, 0x80)
 
 
 @helper

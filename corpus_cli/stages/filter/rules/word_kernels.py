@@ -7,14 +7,15 @@ word after a sentence ender that is not punctuation.
 
 import numpy as np
 
-from corpus_cli.stages.filter.rules.characters import CONTENT, ENDER, LETTER, NOT_PUNCTUATION, SPACE
-from corpus_cli.stages.filter.rules.split_kernels import mark_words
+from corpus_cli.stages.filter.rules.characters import CONTENT, ENDER, LETTER, LINE_BREAK, NOT_PUNCTUATION, SPACE
+from corpus_cli.stages.filter.rules.split_kernels import COMMA, DOT, WHOLE_TABLE, is_listed, mark_words
 from corpus_cli.stages.filter.rules.text_kernels import EACH_BYTE, HIGH_BITS, LF, decode, first_marked, hash_span
 from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, load8, unsigned
 
 MAX_RUN = 4096  # Characters. A longer run without white space is split as if it had a space after so many.
 WORD_COUNTS = ("words", "content_words", "content_chars", "alpha_words", "sentences", "hashed_words")
 FIELDS = len(WORD_COUNTS)
+BLANK = ord(" ")
 LINE_START, ENDED, INSIDE = range(3)  # Of a sentence.
 
 
@@ -24,6 +25,16 @@ def leading_letters(eight: U64) -> int:
     small = eight & ~HIGH_BITS | EACH_BYTE * np.uint64(0x20)
     from_a, beyond_z = small + EACH_BYTE * np.uint64(0x80 - 0x61), small + EACH_BYTE * np.uint64(0x80 - 0x7B)
     return first_marked((eight | ~from_a | beyond_z) & HIGH_BITS)
+
+
+@helper
+def ends_plainly(text: U8, start: int, end: int) -> bool:
+    """Whether these letters are a word, because the line ends there or one comma or full stop ends the run."""
+    mark, after = text[unsigned(end)], text[unsigned(end + 1)]
+    if mark == LF or (after != BLANK and after != LF):
+        return mark == LF
+    small = text[unsigned(end - 1)] & 0x20 != 0
+    return mark == COMMA or (mark == DOT and small and not is_listed(WHOLE_TABLE, text, start, end + 1))
 
 
 @kernel
@@ -43,7 +54,8 @@ def count_words(
             while letters == 8 and length < 32:
                 letters = leading_letters(load8(text, i + length))
                 length += letters
-            if length and i + length < end and text[unsigned(i + length)] == 32:
+            spaced = text[unsigned(i + length)] == BLANK
+            if length and i + length + 1 < end and (spaced or ends_plainly(text, i, i + length)):
                 if words < max_hashed:
                     hashes[unsigned(hashed)] = hash_span(text, i, i + length)
                     lengths[unsigned(hashed)] = length
@@ -54,10 +66,10 @@ def count_words(
                 alpha_words += 1
                 sentences += state != INSIDE
                 state = INSIDE
-                i += length + 1
+                i += length + spaced
                 continue
 
-            size, point, after = 0, 0, i
+            size, kind, after = 0, 0, i
             while i < end and size < MAX_RUN:
                 point, after = decode(text, i)
                 kind = classes[unsigned(point)]
@@ -68,7 +80,8 @@ def count_words(
                 size += 1
                 i = after
             places[size], starts[size] = i, 1
-            mark_words(text, places, points, kinds, size, starts)
+            if size > 1:
+                mark_words(text, places, points, kinds, size, starts)
             low = held = 0
             for high in range(1, size + 1):
                 held |= kinds[unsigned(high - 1)]
@@ -88,7 +101,7 @@ def count_words(
                 if high - low == 1 and held & ENDER:
                     state = ENDED
                 low, held = high, 0
-            if point == LF:
+            if kind & LINE_BREAK:
                 state = LINE_START
             i = after
         i = end
