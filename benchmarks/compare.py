@@ -14,7 +14,7 @@ from benchmarks.peers.environments import python_of
 from benchmarks.quality import Judge
 
 
-def _peer(data: Data, environment: str | None, script: str, *arguments: object) -> Run:
+def peer(data: Data, environment: str | None, script: str, *arguments: object) -> Run:
     python = python_of(environment) if environment else sys.executable
     done = run(python, ROOT / "benchmarks/peers" / f"{script}.py", "--work", data.scratch(), *arguments)
     versions = ", ".join(f"{name} {version}" for name, version in done.output["versions"].items())
@@ -46,7 +46,7 @@ def dedup_peers(data: Data) -> None:
     figure("corpus dedup --exact", afresh("dedup", workspace, "--workers", 1, "--exact").cpu, "CPU s")
     _quality(judge.score(_kept_ids(data, workspace)), 0, 0.2)
     for name, flags in (("rensa", ()), ("datasketch", ()), ("datatrove", ("--split-words",)), ("datatrove", ())):
-        theirs = _peer(data, name, f"dedup_{name}", *flags, "--kept", kept, *shards)
+        theirs = peer(data, name, f"dedup_{name}", *flags, "--kept", kept, *shards)
         figure(" ".join((name, *flags)), theirs.cpu, "CPU s")
         figure("  against ours", theirs.cpu / ours.cpu, "times", least=150 if (name, flags) == ("datatrove", ()) else 1)
         _quality(judge.score(set(kept.read_text().splitlines())))
@@ -73,7 +73,7 @@ def tokenize_peers(data: Data) -> None:
         "a bare loop, tokenizers 1.0": bare,
         "corpus tokenize --engine gigatoken, tokenizers 0.23": ours("--engine", "gigatoken", env=OLD_TOKENIZERS),
         "corpus tokenize, tokenizers 0.23": ours(env=OLD_TOKENIZERS),
-        "datatrove": _peer(data, "datatrove", "tokenize_datatrove", "--tokenizer", data.tokenizer, *shards),
+        "datatrove": peer(data, "datatrove", "tokenize_datatrove", "--tokenizer", data.tokenizer, *shards),
     }
     for name, result in results.items():
         figure(f"{name}: {result.output['tokens']:,} tokens", result.cpu, "CPU s")
@@ -90,7 +90,7 @@ def loader_peers(data: Data) -> None:
     figure("make_dataloader", ours[0], "M tokens/s")
     figure("TokenLoader", ours[1], "M tokens/s")
     for environment, name in ((None, "memmap"), ("litdata", "litdata"), ("zephon-tuned", "zephon_ids")):
-        rate = _peer(data, environment, f"load_{name}", "--ids", ids, "--seconds", 8).output["tokens_per_second"] / 1e6
+        rate = peer(data, environment, f"load_{name}", "--ids", ids, "--seconds", 8).output["tokens_per_second"] / 1e6
         figure(name, rate, "M tokens/s")
         figure("  our slower loader against it", min(ours) / rate, "times", least=1)
 
@@ -109,12 +109,12 @@ def streaming_peers(data: Data) -> None:
         old = show("TokenLoader, tokenizers 0.23", stream(env=OLD_TOKENIZERS))
         show("TokenLoader, gigatoken beside tokenizers 0.23", stream(engine="gigatoken", env=OLD_TOKENIZERS))
     arguments = "--seconds", 20, "--tokenizer", data.tokenizer, *data.shards
-    zephon = show("Zephon", _peer(data, "zephon", "load_zephon", *arguments).output)
+    zephon = show("Zephon", peer(data, "zephon", "load_zephon", *arguments).output)
     rate, first = zephon["tokens_per_second"], zephon["first_batch_seconds"]
     figure("  ours on tokenizers 1.0 against it", new["tokens_per_second"] / rate, "times", least=10)
     figure("  ours on tokenizers 0.23 against it", old["tokens_per_second"] / rate, "times", least=1)
     figure("  our first batch against its", new["first_batch_seconds"] / first, "times", most=1)
     show(
-        "Zephon with a step of its own on tokenizers 1.0", _peer(data, "zephon-tuned", "load_zephon", *arguments).output
+        "Zephon with a step of its own on tokenizers 1.0", peer(data, "zephon-tuned", "load_zephon", *arguments).output
     )
-    show("datasets", _peer(data, "datasets", "load_datasets", *arguments).output)
+    show("datasets", peer(data, "datasets", "load_datasets", *arguments).output)
