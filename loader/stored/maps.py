@@ -23,7 +23,7 @@ def _system_limit() -> int:
         return 65_530  # Linux's default.
 
 
-MAX_MAPS = _system_limit() // 2  # The rest is for malloc, threads and libraries.
+MAX_MAPS = _system_limit() * 3 // 4  # The rest, 16,383 by default, is for malloc, threads and libraries.
 _live: "weakref.WeakSet[_Map]" = weakref.WeakSet()
 
 
