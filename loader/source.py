@@ -48,6 +48,8 @@ class Source:
         max_bad_fraction: Of a raw source: the share of a block's records that may be unreadable.
         max_record_size: Of a raw source: the largest record to read, in bytes or as in "256MiB".
         allow_partial: Of a raw source: accept a Hub data set of which only the first part was converted to Parquet.
+        separator: Of a raw source: what splits plain text into documents: "line", "blank-line" or any other string.
+        base_url: Of a raw source: what the relative lines of its lists lead from.
     """
 
     path: str | os.PathLike[str] | Sequence[str]
@@ -61,6 +63,8 @@ class Source:
     max_bad_fraction: float = 0.01
     max_record_size: int | str = 256 * MIB
     allow_partial: bool = False
+    separator: str | None = None
+    base_url: str | None = None
 
     def __post_init__(self) -> None:
         paths = self.path if isinstance(self.path, list | tuple) else [self.path]
@@ -95,7 +99,8 @@ class Source:
 
     @property
     def read(self) -> ReadSettings:
-        return ReadSettings(self.text_field, float(self.max_bad_fraction), parse_size(self.max_record_size))
+        size = parse_size(self.max_record_size)
+        return ReadSettings(self.text_field, float(self.max_bad_fraction), size, self.separator)
 
 
 def named_sources(sources: Any, lock: StrPath | None) -> dict[str, Source]:

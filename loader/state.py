@@ -82,6 +82,6 @@ def parse(saved: Mapping[str, Any]) -> State:
 def differences(saved: Mapping[str, object], now: Mapping[str, object], of: str = "") -> list[str]:
     return [
         f"the {name.replace('_', ' ')}{of} has changed ({name} was {saved.get(name)!r}, and is {now.get(name)!r})"
-        for name in now
-        if saved.get(name) != now[name]
+        for name in {**now, **saved}
+        if saved.get(name) != now.get(name)
     ]

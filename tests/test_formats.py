@@ -48,6 +48,13 @@ def parquet(columns, **options):
     return buffer.getvalue()
 
 
+def arrow(columns, new=pa.ipc.new_stream, **options):
+    buffer, table = io.BytesIO(), pa.table(columns)
+    with new(buffer, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, max_chunksize=3)
+    return buffer.getvalue()
+
+
 def wet(texts, kind="conversion"):
     records = [("warcinfo", b"software: test\r\n")] + [(kind, text.encode()) for text in texts]
     head = "WARC/1.0\r\nWARC-Type: {}\r\nContent-Length: {}\r\n\r\n"
@@ -80,6 +87,13 @@ FORMATS = {
     "long window": long_window(LINES),
     "packed twice": gzip.compress(zstd(LINES)),
     "array": json.dumps([{"tags": [1, {}], "text": text} for text in TEXTS], indent=1).encode(),
+    "strings": json.dumps(TEXTS).encode(),
+    "pretty": "\r\n".join(json.dumps({"tags": [{}], "text": text}, indent=2) for text in TEXTS).encode(),
+    "objects on one line": LINES.replace(b"\n", b""),
+    "runs of NUL": bytes(9) + LINES.replace(b"\n", b"\n" + bytes(99) + b"\n" + bytes(700), 3),
+    "arrow stream": arrow({"id": range(len(TEXTS)), "text": TEXTS}),
+    "arrow file": arrow({"text": pa.array(TEXTS, pa.string_view())}, pa.ipc.new_file, compression="zstd"),
+    "arrow joined": zstd(arrow({"text": TEXTS[:2]}) + arrow({"text": pa.array(TEXTS[2:]).dictionary_encode()})),
     "parquet": parquet({"id": range(len(TEXTS) + 1), "text": [None, *TEXTS]}),
     "parquet dictionary": parquet({"text": pa.array(TEXTS).dictionary_encode()}),
     "parquet binary": parquet({"text": [text.encode() for text in TEXTS]}, compression="zstd"),
@@ -122,7 +136,7 @@ def test_the_same_documents_in_every_format_give_the_same_ids(tmp_path, gpt2):
     assert stored_documents(tmp_path / "data") == expected * (len(FORMATS) + 1)
 
 
-@pytest.mark.parametrize("kind", [*CODECS, "array", "parquet", "tar", "wet"])
+@pytest.mark.parametrize("kind", [*CODECS, "array", "parquet", "tar", "wet", "arrow stream", "arrow file"])
 def test_a_file_that_is_cut_anywhere_never_loses_documents_in_silence(read, kind):
     data = CODECS[kind](LINES) if kind in CODECS else b"".join(wet(TEXTS)) if kind == "wet" else FORMATS[kind]
     end = len(data.rstrip(b"\0\r\n"))
@@ -131,7 +145,7 @@ def test_a_file_that_is_cut_anywhere_never_loses_documents_in_silence(read, kind
         cuts -= {len(b"".join(wet(TEXTS)[:count])) - back for count in range(len(TEXTS) + 1) for back in range(5)}
     for cut in cuts:
         with pytest.raises(CorpusError, match=r"shard\S*( it)? is (truncated|damaged)"):
-            read(data[:cut], f"shard.{kind}")
+            read(data[:cut], f"shard.{kind.split()[0]}")
 
 
 @pytest.mark.parametrize("kind", [*CODECS, "parquet"])
@@ -164,7 +178,16 @@ def test_a_flipped_bit_under_a_checksum_is_an_error(read, kind):
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "LFS"),
         ("a.parquet", b"Not Found", "damaged"),
         ("a.warc", b"".join(wet(["<p>x</p>"], "response")), "WET files"),
-        ("a.csv", b"id,text\n1,x\n", "CSV"),
+        ("a.arrow", arrow({"text": [1]}), "does not hold strings"),
+        ("a.txt", b"one\0two", "NUL bytes"),
+        ("a.arrow", b"Not Found", "damaged"),
+        ("a.json", b'{\n"text": "x"}\n{\n"text" "y"}', "record 2: .*not valid JSON"),
+        ("a.json", b'{\n"text": "x"}\noops', "record 2: .*not valid JSON"),
+        ("a.jsonl", LINES + bytes(99), "line 8: not valid JSON"),
+        ("a.txt", gzip.compress(b"https://127.0.0.1/a.json.gz\nhttps://127.0.0.1/b.json.gz"), "list of sources"),
+        ("paths", b"crawl/1/a.wet.gz\r\ncrawl/1/b.wet.gz\r\n", "list of sources.*--base-url"),
+        ("a.lst", b"/data/en/part-0\n/data/en/part-1\n", "list of sources"),
+        ("get.sh", b"wget http://127.0.0.1/a\nwget http://127.0.0.1/b\n", "list of sources"),
         ("a", b"PK\x03\x04....", "zip"),
         ("a.list", b"# shards\nhttp://127.0.0.1/a\ns3://bucket/b\n", r"list of sources.*\.txt"),
     ],
@@ -182,9 +205,12 @@ def test_what_cannot_be_read_is_named_with_the_way_out(read, name, data, message
         b'[{"a": {"b": "x"}}, {"a": {"b": "y"}}]',
         parquet({"a": [{"c": 1, "b": "x"}, None, {"c": 2, "b": None}, {"c": 3, "b": "y"}]}),
         parquet({"a.b": ["x", "y"]}),
+        arrow({"a": [{"c": 1, "b": "x"}, None, {"c": 3, "b": "y"}]}),
+        b'{"b": "no", "c": [{"a": []}], "a": [{"b": "x"}, {"b": "y"}], "d": 1}\n',
+        b'{\n "a": {"b": ["x", null, "y"]}\n}',
         tar([("0.json", b'{"a": {"b": "x"}}'), ("0.txt", b"no"), ("1.a.b", b"y")]),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_dotted_field_reaches_into_records(read, data):
     assert read(data, text_field="a.b") == ["x", "y"]
@@ -212,13 +238,15 @@ def test_one_record_in_a_hundred_may_be_bad_and_blank_ones_do_not_count(read):
     assert read(odd + b"oops\n" + jsonl(["x"]), max_bad_fraction=0.4) == ["x"]
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "array", "parquet", "wet", "tar", "text"])
+@pytest.mark.parametrize("kind", ["jsonl", "array", "pretty", "parquet", "arrow", "wet", "tar", "text"])
 def test_a_record_over_the_limit_is_refused(read, kind):
     texts = ["x", "y" * 5000]
     data = {
         "jsonl": zstd(jsonl(texts)),
         "array": json.dumps([{"text": text} for text in texts]).encode(),
+        "pretty": "".join(json.dumps({"text": text}, indent=1) for text in texts).encode(),
         "parquet": parquet({"text": texts}),
+        "arrow": arrow({"text": texts}),
         "wet": b"".join(wet(texts)),
         "tar": tar(samples(texts)),
         "text": texts[1].encode(),

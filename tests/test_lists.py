@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from corpus_cli.core.errors import CorpusError, UsageError
-from corpus_cli.core.net import retry
-from corpus_cli.core.settings import DownloadSettings, Network
+from corpus_cli.core.net import lists, retry
+from corpus_cli.core.settings import DownloadSettings, Network, ReadSettings
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download import download
 from tests.servers.base import Server
@@ -150,3 +150,59 @@ def test_sources_in_the_workspaces_raw_folder_are_refused():
     make("data/raw/a.jsonl")
     with pytest.raises(UsageError, match="another --dir"):
         take("data/raw/*.jsonl")
+
+
+PROSE = "It was late, and/or dark.\n\nSee https://127.0.0.1/a for more, she said.\n* * *\n12/03/2024\nThe end\n"
+
+
+@pytest.mark.parametrize(
+    "text", [PROSE, PROSE + "word " * 400_000, '{"text": "a/b.txt"}\n'], ids=["short", "long", "jsonl"]
+)
+def test_a_txt_in_which_no_line_looks_like_a_source_is_data(text, hub, monkeypatch):
+    monkeypatch.setattr(lists, "MAX_LIST", 1 << 20)
+    Path("a.txt").write_text(text)
+    hub.publish("org/text", {"a.txt": text.encode()})
+    with Server(lambda exchange: exchange.reply(200, text.encode())) as server:
+        for source in ("a.txt", f"{server.url}/a.txt", "hf://datasets/org/text/a.txt"):
+            assert take(source, notes=(notes := [])) == [text]
+            assert [note for note in notes if "Taken as data" in str(note)]
+
+
+@pytest.mark.parametrize("line", ["https://127.0.0.1/a", "shards/a.jsonl", "folder"])
+def test_a_doubtful_txt_is_an_error_and_both_ways_out_work(line):
+    Path("folder").mkdir()
+    Path("a.txt").write_text(text := f"{PROSE}{line}\n")
+    with pytest.raises(UsageError, match=r"a\.txt, line 1: .*line 7 looks like a source.*--separator.*in a list"):
+        take("a.txt")
+    assert take("a.txt", read=ReadSettings(separator="line")) == [text]
+    Path("urls.txt").write_text("a.txt")
+    assert take("urls.txt") == take("urls.txt", read=ReadSettings(separator="line")) == [text]
+
+
+def test_a_long_list_on_a_server_is_read_to_its_end():
+    text = "".join(f"s3://bucket/{'x' * 1000}/{index}\n" for index in range(1500))
+    with Server(lambda exchange: exchange.reply(200, text.encode())) as server:
+        assert [entry.source for entry in lists.read_entries([f"{server.url}/a.txt"], Network())] == text.split()
+
+
+def test_relative_lines_lead_from_the_base_url_or_the_root_of_their_server():
+    paths = gzip.compress(b"crawl/1/a.wet.gz\ncrawl/b.wet.gz\n")
+    Path("wet.paths.gz").write_bytes(paths)
+    Path("urls.txt").write_text("first\n./second\n")
+    Path("outer.txt").write_text("wet.paths.gz\n")
+
+    def answer(exchange):
+        exchange.reply(200, paths if "paths" in exchange.path else b"at " + exchange.path.encode() + b" it is")
+
+    def fetched(*sources, **settings):
+        return [content.split()[1] for content in take(*sources, **settings)]
+
+    with Server(answer) as server:
+        assert fetched(f"{server.url}/crawl/wet.paths.gz") == ["/crawl/1/a.wet.gz", "/crawl/b.wet.gz"]
+        assert fetched("wet.paths.gz", base_url=f"{server.url}/m") == ["/m/crawl/1/a.wet.gz", "/m/crawl/b.wet.gz"]
+        assert fetched("urls.txt", base_url=f"{server.url}/?version=2") == ["/first?version=2", "/second?version=2"]
+    for source in ("wet.paths.gz", "outer.txt"):
+        with pytest.raises(UsageError, match=r"wet\.paths\.gz.*--base-url"):
+            take(source)
+    with pytest.raises(UsageError, match="--base-url must begin"):
+        take("urls.txt", base_url="example.org")

@@ -44,6 +44,10 @@ def download(
         float | None, setting(ReadSettings, "max_bad_fraction", "The share of a shard's records that may be bad.")
     ] = None,
     max_record_size: Annotated[str | None, Option(help="Refuse a larger record.", show_default="256MiB")] = None,
+    separator: Annotated[
+        str | None, Option(help="Split plain text at line, blank-line or any other string; '' turns it off.")
+    ] = None,
+    base_url: Annotated[str | None, Option(help="What the relative lines of lists lead from.")] = None,
     limit: Annotated[int | None, Option(help="Take only the first N shards.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the files and their sizes, and fetch none.")] = False,
     cache_dir: Annotated[Path | None, Option(help="Keep shards here, to share them between workspaces.")] = None,
@@ -70,12 +74,13 @@ def download(
         text_field=text_field,
         max_bad_fraction=max_bad_fraction,
         max_record_size=None if max_record_size is None else parse_size(max_record_size),
+        separator=separator,
     )
     dedups = not no_dedup and not (workspace.lock and not workspace.lock.dedup)
     cache = str(cache_dir.expanduser().resolve()) if cache_dir else None
     network = Network(retries, timeout)
     settings = DownloadSettings(
-        tuple(sources or ()), read, dedups, limit, allow_partial, refresh, resume_only, cache, network, subset
+        tuple(sources or ()), read, dedups, limit, allow_partial, refresh, resume_only, cache, network, subset, base_url
     )
     computing, transfers = executors(workspace, executor, ray_address, workers)
     if dry_run:

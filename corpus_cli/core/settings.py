@@ -4,6 +4,7 @@ import re
 from typing import TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
 
 from corpus_cli.core.errors import Flag, UsageError, Words, suggestion
 
@@ -65,13 +66,19 @@ class ReadSettings(Settings, frozen=True):
         text_field: The field or column that holds the text; dotted, for a nested one.
         max_bad_fraction: The share of a shard's records that may be skipped as bad.
         max_record_size: A record of more bytes is an error.
+        separator: What splits plain text into documents: "line", "blank-line", or any other string.
     """
 
     text_field: str = always("text")
     max_bad_fraction: float = always(0.01)
     max_record_size: int = always(256 * MIB)
+    separator: str | None = None
 
     def __post_init__(self) -> None:
+        if self.separator == "":  # It turns a remembered one off, and must hash as none does.
+            force_setattr(self, "separator", None)
+        require(isinstance(self.separator, str | None), "--separator must be line, blank-line or another string")
+        require(not re.search("[\ud800-\udfff]", self.separator or ""), "--separator must be UTF-8 text")
         require(all(self.text_field.split(".")), (Flag("text_field"), " must name a field, such as text or meta.body"))
         require(0 <= self.max_bad_fraction <= 1, (Flag("max_bad_fraction"), " must be from 0 to 1 (0.05 means 5%)"))
         require(0 < self.max_record_size < 2 * GIB, (Flag("max_record_size"), " must be above 0 and under 2GiB"))
@@ -110,6 +117,7 @@ class DownloadSettings(Settings, frozen=True):
         cache_dir: Keep shards here, to share them between workspaces.
         network: Retries and time-outs.
         subset: The subset whose sources these are.
+        base_url: What the relative lines of lists lead from.
     """
 
     sources: tuple[str, ...] = ()
@@ -122,6 +130,7 @@ class DownloadSettings(Settings, frozen=True):
     cache_dir: str | None = None
     network: Network = Network()
     subset: str = DEFAULT_SUBSET
+    base_url: str | None = None
 
     def __post_init__(self) -> None:
         require(not isinstance(self.sources, str), "sources must be a tuple of strings, not one string")

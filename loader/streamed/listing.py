@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from corpus_cli.core.files import digest_ranges, fingerprint, locked
 from corpus_cli.core.net.http import hub_endpoint
-from corpus_cli.core.net.lists import Entry, read_entries
+from corpus_cli.core.net.lists import Entry, may_be_list, read_entries
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.sources import resolve
@@ -55,21 +55,23 @@ def list_source(source: Source, folder: Path, network: Network, pins: dict[str, 
             files = list(pool.map(partial(describe, network=network), files))
         return PinnedFiles(files, {a.source: pinned[b.source] for a, b in zip(entries, spelt) if b.source in pinned})
 
-    has_remote_list = any(scheme_of(place) and place.partition("?")[0].endswith(".txt") for place in source.places)
-    entries = [] if has_remote_list else read_entries(source.places, network)
+    read_lists = partial(read_entries, source.places, network, source.base_url, source.separator)
+    has_remote_list = any(scheme_of(place) and may_be_list(place) for place in source.places)
+    entries = [] if has_remote_list else read_lists()
     if entries and all(scheme_of(entry.source) in ("", "hf") for entry in entries):
         return ask(entries)  # Local files are looked at each time, and `resolve` keeps the Hub's answers.
 
     # URLs are stored by a stand-in, so that their secrets are not.
     urls = {fingerprint(unsigned(entry.source)): entry.source for entry in entries if is_http(entry.source)}
     stand_ins = {url: stand_in for stand_in, url in urls.items()}
-    typed = [(unsigned(entry.source), entry.sha256) for entry in entries] or source.places
+    typed: list[object] = [(unsigned(entry.source), entry.sha256) for entry in entries]
+    typed = typed or [*source.places, *filter(None, [source.base_url])]
     path = folder / f"{fingerprint(hub_endpoint(), typed, pins, source.allow_partial)[:32]}.files.json"
     with locked(path.with_suffix(".lock")):
         # To drop a listing of version 1 could move a run to newer files.
         if stored := read_receipt(path, PinnedFiles, vouched=lambda listing: listing.version == 1):
             return replace(stored, files=[replace(file, url=urls.get(file.url, file.url)) for file in stored.files])
-        listing = ask(entries or read_entries(source.places, network))
+        listing = ask(entries or read_lists())
         files = [replace(file, url=stand_ins.get(file.url, file.url)) for file in listing.files]
         if all(public(file.url) == file.url for file in files):
             write_receipt(path, replace(listing, files=files))

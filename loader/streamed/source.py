@@ -58,7 +58,8 @@ class StreamedSource:
 
     def identity_of(self, listing: PinnedFiles) -> dict[str, str | int]:
         order = {"block_size": self._options.block_size, "shuffle_window": self._options.shuffle_window}
-        return {"data": listing.identity, "text_field": self._source.text_field, **order}
+        separator = {"separator": self._source.separator} if self._source.separator else {}  # Older states have none.
+        return {"data": listing.identity, "text_field": self._source.text_field, **separator, **order}
 
     def listing_for(self, saved: SourceState) -> PinnedFiles:
         with flags_as_arguments(), cache_errors(self.cache.folder):

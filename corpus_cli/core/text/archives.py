@@ -1,4 +1,4 @@
-"""Common Crawl WET files, WebDataset tars, and text files that are one document."""
+"""Common Crawl WET files and WebDataset tars."""
 
 import tarfile
 from collections.abc import Iterator
@@ -11,13 +11,6 @@ from corpus_cli.core.text.json_records import JsonParser
 from corpus_cli.core.text.records import Bad, Fields, Records, Request, Text, batched, utf8
 
 LONGEST_HEADER = 1 << 16
-
-
-def read_text(stream: BinaryIO, request: Request) -> Iterator[Records]:
-    data = stream.read(request.settings.max_record_size + 1)
-    request.check_size(len(data), "record 1")
-    text = utf8(data)
-    return batched([(text, {"text": text})], request)
 
 
 def _wet_records(stream: BinaryIO, request: Request) -> Iterator[tuple[Text, Fields]]:

@@ -106,6 +106,7 @@ class _Chunks(io.RawIOBase):
 
 def decompressed(file: BinaryIO, name: str) -> tuple[bytes, BinaryIO]:
     """The first bytes of the content, and the content from its start. A server may have compressed it once more."""
+    file.seek(0)
     head, stream = file.read(HEAD_BYTES), file
     file.seek(0)
     for _ in range(MAX_LAYERS + 1):

@@ -3,7 +3,8 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.manifest import Counts
 from corpus_cli.core.tasks import advance
-from corpus_cli.core.text import advice, archives, json_lines, json_values
+from corpus_cli.core.text import advice, archives, json_lines, json_values, plain, spreadsheets
 from corpus_cli.core.text.compression import decompressed
 from corpus_cli.core.text.detect import detect
 from corpus_cli.core.text.records import Bad, Fields, Records, Request, Utf8, WrongField
@@ -25,12 +26,15 @@ VERSION = 1  # In the key of every task that reads documents.
 HOPELESS = 10_000  # Bad records before the first good one, after which a shard is not read to its end.
 MAX_START = 64  # Batches in which a look at a shard's start expects a document.
 MAX_EXAMPLES = 3
-_READERS = {
+_READERS: dict[str, Callable[[BinaryIO, Request], Iterator[Records]]] = {
     "jsonl": json_lines.read_lines,
     "array": json_values.read_array,
+    "object": json_values.read_objects,
+    "objects": json_values.read_objects,
+    "table": spreadsheets.read_table,
     "wet": archives.read_wet,
     "tar": archives.read_tar,
-    "text": archives.read_text,
+    "text": plain.read_text,
 }
 
 
@@ -82,22 +86,37 @@ class Reader:
         return islice(self._sift(islice(self._records(file), MAX_START)), 1)
 
     def _records(self, file: BinaryIO) -> Iterator[Records]:
-        file.seek(0)
-        head, stream = decompressed(file, self._request.name)
-        kind = detect(head, self._request.name)
-        self._unit = {"jsonl": "line", "parquet": "row"}.get(kind, "record")
-        if kind != "parquet":
-            yield from _READERS[kind](stream, self._request)
-            self._bytes = stream.tell()
+        request = self._request
+        head, stream = decompressed(file, request.name)
+        kind = detect(head, request.name, request.settings.separator)
+        if kind in ("parquet", "arrow"):
+            yield from self._columnar(kind, file, stream)
             return
+        read = _READERS[kind]
+        if kind == "object" or (kind == "jsonl" and b"\n" not in head.strip()):
+            if keys := json_values.wrapping(stream, head, request, by_lines=kind == "jsonl"):
+                kind, read = "object", partial(json_values.read_objects, keys=keys)
+            stream = decompressed(file, request.name)[1]
+        self._unit = "line" if kind == "jsonl" else "record"
+        yield from read(stream, request)
+        self._bytes = stream.tell()
+
+    def _columnar(self, kind: str, file: BinaryIO, stream: BinaryIO) -> Iterator[Records]:
+        from corpus_cli.core.text.arrow import read_arrow
         from corpus_cli.core.text.parquet import Parquet
 
-        with tempfile.TemporaryFile() as plain:
-            if stream is not file:  # Parquet is read from its end.
-                shutil.copyfileobj(stream, plain)
-            parquet = Parquet(file if stream is file else plain, self._request)
-            yield from parquet.records()
-            self._bytes = sum(parquet.text_bytes())
+        self._unit = "row"
+        with ExitStack() as stack:
+            if stream is not file:  # Both are read from their end.
+                file = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stream, file)
+            if kind == "arrow":
+                yield from read_arrow(file, self._request)
+                self._bytes = file.seek(0, 2)
+            else:
+                parquet = Parquet(file, self._request)
+                yield from parquet.records()
+                self._bytes = sum(parquet.text_bytes())
 
     def _sift(self, batches: Iterable[Records]) -> Iterator[Batch]:
         for numbers, texts, fields, utf8 in batches:

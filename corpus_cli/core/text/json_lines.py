@@ -31,6 +31,13 @@ def _is_cut(line: bytes) -> bool:
     return b'"' in tokens or tokens.count(b"{") > tokens.count(b"}")
 
 
+def _without_nul(line: bytes) -> bytes:
+    """A crash can leave a run of NUL between two lines. One at the file's end stays bad: data may be missing there."""
+    if line.endswith(b"\n"):
+        return line.rstrip(b"\r\n").strip(b"\0") + b"\n"
+    return line.lstrip(b"\0") or line
+
+
 def _without_blanks(numbers: Sequence[int], lines: list[bytes]) -> tuple[list[int], list[bytes]]:
     filled = list(map(bytes.strip, map(bytes.removeprefix, lines, repeat(BOM)), repeat(_BLANK)))
     return list(compress(numbers, filled)), list(compress(lines, filled))
@@ -54,6 +61,8 @@ def read_lines(stream: BinaryIO, request: Request) -> Iterator[Records]:
                 lines[dropped - first] = stand_in
             dropped = next(unread)
         if not (records := parser.regular(numbers, lines)):
+            if b"\0" in chunk or b"\0" in lines[-1]:
+                lines = list(map(_without_nul, lines))
             numbers, lines = _without_blanks(numbers, lines)
             records = parser.records(numbers, lines)
             if records.texts and records.texts[-1] in (NOT_JSON, NOT_UTF8) and _is_cut(lines[-1]):

@@ -142,7 +142,7 @@ class JsonParser:
 
     def _text_of(self, record: Any) -> Text:
         if not isinstance(record, dict):
-            return Bad("not a JSON object")
+            return Bad("not a JSON object", record=record if isinstance(record, str) else None)
         parent, value = record, record
         for key in self._path:
             if isinstance(value, dict):

@@ -44,7 +44,7 @@ def list_subset(
         return Listed(settings, pinned if lock else pinned[: settings.limit], [])
     failures: list[str] = []
     files, _ = resolve(
-        read_entries(settings.sources, settings.network),
+        read_entries(settings.sources, settings.network, settings.base_url, settings.read.separator, progress),
         Path(settings.cache_dir).expanduser() / ".listings" if settings.cache_dir else workspace.listings,
         settings.network,
         allow_partial=settings.allow_partial,
