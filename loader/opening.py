@@ -15,7 +15,7 @@ from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabula
 from loader.options import Options, cache_errors
 from loader.source import Source
 from loader.stored.prepared import PreparedSource
-from loader.stored.workspaces import Prepared, open_workspace
+from loader.stored.workspaces import Prepared, Workspaces
 
 if TYPE_CHECKING:
     from loader.streamed.source import StreamedSource
@@ -87,16 +87,20 @@ def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Option
 
 
 def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opened, Vocabulary]:
-    prepared = {}
+    prepared, workspaces = {}, Workspaces()
     for name, source in sources.items():
         if source.is_workspace:
-            prepared[name] = open_workspace(source.places[0], options.split, source.lock)
+            prepared[name] = workspaces.open(source.places[0], options.split, source.lock, source.subset)
             continue
         is_there = (
             any(mark in source.places[0] for mark in ("://", *"*?[")) or Path(source.places[0]).expanduser().exists()
         )
         require(is_there, f"there is no workspace, file or folder at {source.shown}")
         require(options.split == "train", f"{source.shown} is raw, and has no validation split; `corpus tokenize` it")
+        require(
+            source.subset is None,
+            f"subset= chooses from a workspace, and {source.shown} is raw; name its files in the path",
+        )
         require(source.lock is None, f"a lock pins a workspace, and {source.shown} is raw; `corpus build --lock` it")
     vocabulary = _vocabulary(prepared, len(prepared) < len(sources), options)
 
@@ -106,9 +110,8 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
         if name in prepared:
             opened[name] = table = PreparedSource(name, prepared[name], options)
             tokens = prepared[name].array.tokens
-            require(
-                table.rows, f"{source.shown} is too short for one row: its {options.split} split has {tokens} tokens"
-            )
+            shown = f"subset {source.subset!r} of {source.shown}" if source.subset else source.shown
+            require(table.rows, f"{shown} is too short for one row: its {options.split} split has {tokens} tokens")
         else:
             from loader.streamed.cache import Cache
             from loader.streamed.source import StreamedSource

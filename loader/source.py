@@ -40,6 +40,7 @@ class Source:
     Args:
         path: A workspace's folder, or anything that `corpus download` takes, or a list of the latter.
         weight: Its share of the mixture, relative to the other sources'.
+        subset: Of a workspace: read only the shards that `corpus download --subset` gave this name.
         on_exhausted: What follows its last pass. With "repeat" and "stop" the run ends; with "redistribute" the
             other sources share its weight.
         max_epochs: The passes allowed. The default is no cap for "repeat", and 1 for the other two.
@@ -55,6 +56,7 @@ class Source:
     path: str | os.PathLike[str] | Sequence[str]
     weight: float = 1.0
     _: KW_ONLY
+    subset: str | None = None
     on_exhausted: str = "repeat"
     max_epochs: int | None = None
     lock: str | os.PathLike[str] | None = None
@@ -70,13 +72,15 @@ class Source:
         paths = self.path if isinstance(self.path, list | tuple) else [self.path]
         is_paths = paths and all(isinstance(path, str | os.PathLike) and path for path in paths)
         require(is_paths, "a source must be a path, a URL or a list of them, as in Source('data/web', weight=0.7)")
+        require(isinstance(self.subset, str | None), "subset must be one name; make a Source for each subset")
         weight_of("weight", self.weight)
         require_choice("on_exhausted", self.on_exhausted, ("repeat", "stop", "redistribute"))
         if self.max_epochs is not None:
             whole_number("max_epochs", self.max_epochs)
 
     def __repr__(self) -> str:
-        return f"Source({self.shown!r}, weight={self.weight})"
+        subset = "" if self.subset is None else f", subset={self.subset!r}"
+        return f"Source({self.shown!r}{subset}, weight={self.weight})"
 
     @property
     def places(self) -> list[str]:

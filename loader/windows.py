@@ -16,7 +16,7 @@ from loader.batches import widen
 from loader.permutation import key_of, permute
 from loader.source import StrPath, whole_number
 from loader.stored.rows import ConcatRows, count_windows
-from loader.stored.workspaces import open_workspace
+from loader.stored.workspaces import Workspaces
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 CHUNK = 16_384  # Windows that are shuffled and located at a time.
@@ -47,6 +47,7 @@ class SlidingWindowDataset(Dataset[Pair]):
         context_length: Ids in a window. Its targets are the same ids moved on by one.
         stride: Ids from the start of one window to that of the next. By default windows do not overlap.
         split: Of a workspace: "train" or "validation".
+        subset: Of a workspace: read only the shards that `corpus download --subset` gave this name.
         lock: A lock file that the workspace must match.
         contiguous: With False, inputs and targets are views of one tensor, which is faster.
     """
@@ -58,16 +59,17 @@ class SlidingWindowDataset(Dataset[Pair]):
         stride: int | None = None,
         *,
         split: str = "train",
+        subset: str | None = None,
         lock: StrPath | None = None,
         contiguous: bool = True,
     ) -> None:
         self.context_length = whole_number("context_length", context_length)
         self.stride = self.context_length if stride is None else whole_number("stride", stride)
-        self.split, self.contiguous = split, contiguous
+        self.split, self.subset, self.contiguous = split, subset, contiguous
         self._ids: np.ndarray | None = None
         self._windows: ConcatRows | None = None
         if isinstance(data, str | os.PathLike):
-            prepared = open_workspace(data, split, lock)
+            prepared = Workspaces().open(data, split, lock, subset)
             self.name, self.manifest_sha256 = str(prepared.workspace.root), prepared.manifest_sha256
             self.vocab_size, self.eos_id = prepared.array.vocabulary.size, prepared.array.vocabulary.eos_id
             self.token_count, self._dtype = prepared.array.tokens, prepared.array.dtype
@@ -76,7 +78,10 @@ class SlidingWindowDataset(Dataset[Pair]):
             ids = data if isinstance(data, np.memmap) else np.asarray(data)
             require(ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "data must be a 1-D array of integers")
             require(ids.size, "data holds no ids; pass a workspace, or an array of more than context_length ids")
-            require(split == "train" and lock is None, "split and lock apply to a workspace, not to an array")
+            require(
+                (split, subset, lock) == ("train", None, None),
+                "split, subset and lock apply to a workspace, not to an array",
+            )
             self.name, self._ids, self.token_count, self._dtype = "the array", ids, len(ids), ids.dtype
 
     @staticmethod
@@ -121,7 +126,7 @@ class SlidingWindowDataset(Dataset[Pair]):
             yield torch.from_numpy(inputs), torch.from_numpy(targets)
 
     def _reopen(self) -> ConcatRows:
-        prepared = open_workspace(self.name, self.split)
+        prepared = Workspaces().open(self.name, self.split, subset=self.subset)
         if prepared.manifest_sha256 != self.manifest_sha256:
             raise CorpusError(f"{self.name} was tokenized anew since this dataset was made; make the dataset again")
         self._windows = ConcatRows(prepared.array, self.context_length, self.stride)

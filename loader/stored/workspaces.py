@@ -2,8 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
-from corpus_cli.core.errors import UsageError
+from corpus_cli.core.errors import UsageError, some
 from corpus_cli.core.manifest import TokenizeManifest
 from corpus_cli.core.settings import require_choice
 from corpus_cli.core.workspace import Workspace
@@ -15,23 +16,45 @@ SPLITS = ("train", "validation")
 
 @dataclass(frozen=True)
 class Prepared:
-    """One split of a tokenized workspace."""
+    """One split of a tokenized workspace, or of one of its subsets."""
 
     workspace: Workspace
     manifest_sha256: str
     array: TokenArray
 
 
-def open_workspace(root: StrPath, split: str = "train", lock: StrPath | None = None) -> Prepared:
-    """It checks the manifest's hash and the files' sizes. `corpus verify` checks every byte."""
-    require_choice("split", split, SPLITS)
-    workspace = Workspace(root, lock)
-    manifest = workspace.require(TokenizeManifest)
-    if workspace.chain().is_behind(TokenizeManifest):
-        warnings.warn(f"{workspace.root} has changed since it was tokenized; run `corpus tokenize`", stacklevel=3)
-    shards = [ShardFile(workspace.root, file, s.name, s.source) for s in manifest.shards if (file := getattr(s, split))]
-    if not shards:
-        raise UsageError(f"{workspace.root} has no validation split; run `corpus tokenize --validation-fraction 0.01`")
-    for shard in shards:
-        shard.check_size()
-    return Prepared(workspace, manifest.sha256, TokenArray(shards, manifest.vocabulary))
+class Workspaces:
+    """Opens workspaces. It parses each one's manifest once, however many sources are taken from it."""
+
+    def __init__(self) -> None:
+        self._manifests: dict[Path, TokenizeManifest] = {}
+
+    def _manifest(self, workspace: Workspace) -> TokenizeManifest:
+        if workspace.root not in self._manifests:
+            chain = workspace.chain()
+            self._manifests[workspace.root] = chain.held(TokenizeManifest)
+            if chain.is_behind(TokenizeManifest):
+                message = f"{workspace.root} has changed since it was tokenized; run `corpus tokenize`"
+                warnings.warn(message, stacklevel=1)
+        elif workspace.lock:
+            workspace.lock.check(self._manifests[workspace.root])
+        return self._manifests[workspace.root]
+
+    def open(
+        self, root: StrPath, split: str = "train", lock: StrPath | None = None, subset: str | None = None
+    ) -> Prepared:
+        """It checks the manifest's hash and the files' sizes. `corpus verify` checks every byte."""
+        require_choice("split", split, SPLITS)
+        workspace = Workspace(root, lock)
+        manifest = self._manifest(workspace)
+        chosen = [shard for shard in manifest.shards if subset in (None, shard.subset)]
+        if subset is not None and not chosen:
+            known = some(dict.fromkeys(shard.subset for shard in manifest.shards), 50)
+            raise UsageError(f"{workspace.root} has no tokenized subset {subset!r}", f"choose from {known}")
+        shards = [ShardFile(workspace.root, file, s.name, s.source) for s in chosen if (file := getattr(s, split))]
+        if not shards:
+            fix = "run `corpus tokenize --validation-fraction 0.01`"
+            raise UsageError(f"{workspace.root} has no validation split", fix)
+        for shard in shards:
+            shard.check_size()
+        return Prepared(workspace, manifest.sha256, TokenArray(shards, manifest.vocabulary))
