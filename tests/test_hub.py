@@ -10,6 +10,8 @@ import pytest
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.net import retry
+from corpus_cli.core.net.lists import read_entries
+from corpus_cli.core.net.sources import resolve
 from corpus_cli.core.settings import DownloadSettings, Network
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download import download
@@ -45,6 +47,19 @@ def take(hub, tmp_path):
         return [(tmp_path / "data" / shard.path).read_text().strip() for shard in shards]
 
     return take
+
+
+@pytest.fixture
+def listed(hub, tmp_path):
+    def listed(source, folder="listings", **options):
+        """The paths that a source resolves to, what the user is told, and its pinned spelling."""
+        told, network = [], Network(retries=0)
+        found, pins = resolve(
+            read_entries([source], network), tmp_path / folder, network, progress=told.append, **options
+        )
+        return [file.url.split("/", 5)[5] for file in found], " ".join(told), pins[source]
+
+    return listed
 
 
 def test_the_real_client_accepts_the_loopback_hub(hub, tmp_path):
@@ -113,17 +128,82 @@ def test_without_a_card_the_names_of_files_decide_their_split(hub, take, split, 
     assert take(f"hf://org/set/{split}") == wanted
 
 
+# The files that datasets 5.2 takes, and those that it leaves, for a split.
+LAYOUTS = [
+    ("train", ["a.jsonl", "b.jsonl"], ["config.json", "all.parquet", "notes.txt", "dataset_infos.json"]),
+    ("train", ["a.parquet"], ["a.jsonl", "a.csv", "a.arrow"]),
+    ("train", ["a.csv", "b.tsv.gz", "c.csv"], ["stats.json", "dummy_data.zip", "__cache/d.csv"]),
+    ("train", ["a.txt", "b.txt.gz"], ["meta.json", "x.xml"]),
+    ("train", ["a.json.gz", "b.jsonl", "c.jsonl", "d.zip"], ["e.csv", ".hidden/f.jsonl"]),
+    ("train", ["a.zip", "b.zip"], ["README.md"]),
+    ("train", ["a.txt"], ["metadata.jsonl"]),
+    ("test", ["test/data-00000-of-00001.arrow"], ["test/state.json", "test/dataset_info.json", "train/a.arrow"]),
+    ("test", ["data/test-00000-of-00001.parquet"], ["data/train-00000-of-00001.parquet", "test.jsonl"]),
+    ("validation", ["dev.csv", "my_val.csv"], ["train.csv", "dev.txt", "devices.csv"]),
+    ("en/train", ["en/a.jsonl", "en/more/b.jsonl"], ["fr/a.jsonl", "a.jsonl", "en2/a.jsonl"]),
+    ("data/en/test", ["data/en/test.jsonl"], ["data/en/train.jsonl", "data/fr/test.jsonl"]),
+]
+
+
+@pytest.mark.parametrize(("split", "wanted", "others"), LAYOUTS)
+def test_files_are_picked_as_datasets_picks_them(hub, listed, split, wanted, others):
+    hub.publish("org/set", files(*wanted, *others))
+    paths, _, pinned = listed(f"hf://org/set/{split}")
+    assert paths == wanted == listed(pinned, "elsewhere")[0]
+
+
+def test_what_is_left_out_is_told_each_time(hub, listed):
+    hub.publish("org/set", files("a.jsonl", "b.jsonl", "all.parquet", "config.json"))
+    for _ in range(2):
+        assert "all.parquet, config.json" in listed("hf://org/set/train")[1]
+    paths, told, _ = listed("hf://datasets/org/set")
+    assert paths == ["a.jsonl", "all.parquet", "b.jsonl"] and "config.json" in told
+    assert listed("hf://datasets/org/set/config.json")[0] == ["config.json"]
+
+
+def test_a_card_may_name_several_formats_and_a_glob_takes_one(hub, listed):
+    card = {"configs": [{"config_name": "default", "data_files": ["a/*.jsonl", "b/*", "config.json"]}]}
+    hub.publish("org/set", files("a/1.jsonl", "b/1.parquet", "b/stats.json", "b/config.json", "config.json"), card=card)
+    assert listed("hf://org/set/train")[0] == ["a/1.jsonl", "b/1.parquet", "config.json"]
+
+
+@pytest.mark.parametrize("beside", [[], ["urls/v1_6.txt", "urls/v1_7.txt"], ["urls.json", "sample/a.json.gz"]])
+def test_a_loading_script_is_refused_with_its_lists_unless_there_is_a_conversion(hub, listed, beside):
+    commit = hub.publish("org/set", files("README.md", "set.py", *beside))
+    for source in ("org/set/train", "org/set/urls/train", f"org/set@{commit}/train", "datasets/org/set"):
+        with pytest.raises(CorpusError, match=r"loading script, set\.py.*hf://datasets/org/set/GLOB"):
+            listed(f"hf://{source}")
+    converted = ["default/train/0000.parquet", "urls/train/0000.parquet"]
+    hub.publish("org/set", files(*converted), CONVERSION)
+    assert listed("hf://org/set/train")[0] + listed("hf://org/set/urls/train")[0] == converted
+
+
+def test_records_beside_a_loading_script_are_taken(hub, listed):
+    hub.publish("org/set", files("set.py", "a.jsonl.zst", "b.json.gz"))
+    assert listed("hf://org/set/train")[0] == listed("hf://datasets/org/set")[0] == ["a.jsonl.zst", "b.json.gz"]
+
+
+def test_a_lock_keeps_the_files_that_earlier_rules_took(hub, listed):
+    mixed = ["a.jsonl", "b.jsonl", "c.parquet"]
+    parts = [f"en/train-part{part}/0000.parquet" for part in (2, 10)]
+    hub.publish("org/set", files("en/a.csv", *mixed))
+    for source, paths, ref in (("train", mixed, "main"), ("en/train", parts, CONVERSION)):
+        commit = hub.publish("org/set", files(*paths), ref)
+        locked = [f"hf://datasets/org/set@{commit}/{path}" for path in paths]
+        assert listed(f"hf://org/set/{source}", commits=locked)[0] == paths
+
+
 def test_the_conversion_stands_in_for_other_formats_and_a_partial_one_must_be_asked_for(hub, take):
     whole = [f"default/train-part{part}/0000.parquet" for part in (0, 2, 10)]
     cut = ["default/partial-test/0000.parquet"]
-    commit = hub.publish("org/set", files("train.csv", "test.csv"))
+    commit = hub.publish("org/set", files("train.xml", "test.xml"))
     hub.publish("org/set", files(*whole, *cut), CONVERSION)
     assert take("hf://org/set/train") == whole
     for source in ("hf://org/set/test", "hf://datasets/org/set@~parquet/default/*test/*"):
         with pytest.raises(CorpusError, match="--allow-partial"):
             take(source)
         assert take(source, allow_partial=True) == cut
-    for revision, message in {"~original": r"train\.csv", commit: "follows main alone"}.items():
+    for revision, message in {"~original": r"train\.xml", commit: "follows main alone"}.items():
         with pytest.raises(CorpusError, match=message):
             take(f"hf://org/set@{revision}/train")
 

@@ -182,14 +182,14 @@ def test_an_eos_that_ends_a_turn_and_a_missing_bos_are_told_until_they_are_chose
     chat = handmade(tmp_path / "chat", configs=config, post_processor={"type": "Sequence", "processors": [template]})
     root = prepare(tmp_path, [prose(0, 20)])
     said = told(root, chat)
-    assert "<end> ends a turn of a chat" in said and "'<start>', give it as --bos-token" in said
+    assert "<end> ends a turn of a chat" in said and "--bos-token '<start>'" in said
     for quiet in (told(root, chat, eos_token="<end>", bos_token="<start>"), told(root, handmade(tmp_path / "plain"))):
         assert "turn" not in quiet and "before each text" not in quiet
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         take(stream(tmp_path / "source", tmp_path / "cache", tokenizer=chat), 1)
     warned = "\n".join(str(warning.message) for warning in caught)
-    assert "ends a turn" in warned and "eos_token" in warned and "bos_token" in warned and "--" not in warned
+    assert "ends a turn" in warned and "eos_token" in warned and "bos_token='<start>'" in warned and "--" not in warned
 
 
 @pytest.mark.parametrize("has_transformers", [False, True])

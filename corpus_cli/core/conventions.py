@@ -49,13 +49,13 @@ def departures(conventions: Conventions, vocabulary: Vocabulary, eos_was_given: 
             "run this again where they can be read",
         )
     if conventions.eos_ends_turn and not eos_was_given:
-        likely = f" (most likely {conventions.document_end!r})" if conventions.document_end else ""
+        likely = ("most likely " if conventions.document_end else "with ", Flag("eos_token", conventions.document_end))
         yield CorpusError(
             f"The EOS token {vocabulary.eos_token} ends a turn of a chat",
-            (f"to pretrain, give the token that ends a document{likely} with ", Flag("eos_token")),
+            ("to pretrain, give the token that ends a document, ", likely),
         )
     if conventions.bos and vocabulary.bos_id is None:
         yield CorpusError(
             f"In transformers this tokenizer puts {conventions.bos} before each text, and here nothing is put",
-            (f"to open each document with {conventions.bos!r}, give it as ", Flag("bos_token")),
+            ("to open each document with it, give ", Flag("bos_token", conventions.bos)),
         )

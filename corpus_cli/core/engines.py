@@ -18,7 +18,7 @@ from corpus_cli.core.vocabulary import BYTES, copy_path, remarks
 
 Encode = Callable[[list[str]], list[np.ndarray]]
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # From tokenizers 1.0 on.
-_USE_TOKENIZERS = ("use ", Flag("engine"), " tokenizers")
+_USE_TOKENIZERS = ("use ", Flag("engine", "tokenizers"))
 SAMPLING = ("dropout", "alpha", "nbest_size")
 # Bytes of memory that encoding takes for each byte of a document: for prose, and at worst (digits, or one long word).
 # They are the peaks of address space that benchmarks/encoding_memory.py finds, rounded up.
@@ -51,8 +51,7 @@ def _slow_engine_advice() -> CorpusError:
         f"tokenizers {tokenizers.__version__} is slow",
         (
             f"to go many times faster with the same ids, {upgrade}install gigatoken and use ",
-            Flag("engine"),
-            " gigatoken",
+            Flag("engine", "gigatoken"),
         ),
     )
 

@@ -13,7 +13,7 @@ class Exchange(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.answer(self)
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
 
     def log_message(self, *_):
         pass
@@ -51,9 +51,11 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 1024
     block_on_close = False
 
-    def __init__(self, answer):
+    def __init__(self, answer, tls=None):
         super().__init__(("127.0.0.1", 0), Exchange)
         self.answer, self.url = answer, f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket, self.url = tls.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
 
     def handle_error(self, request, address):
         if not isinstance(sys.exception(), ConnectionError):  # Clients hang up on purpose.

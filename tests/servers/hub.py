@@ -34,10 +34,10 @@ class Repo:
 class Hub:
     """`delay` is added to each request. `interfere(exchange, kind)` may answer one itself, and then returns True."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.repos, self.blobs, self.seen = {}, {}, []
         self.delay, self.page_size, self.interfere = 0, 1000, None
-        self._hub, self._cdn, self._stack = Server(self._answer), Server(self._deliver), ExitStack()
+        self._hub, self._cdn, self._stack = Server(self._answer, tls), Server(self._deliver, tls), ExitStack()
         self.url, self.cdn_url = self._hub.url, self._cdn.url
 
     def __enter__(self):

@@ -14,27 +14,15 @@ import urllib3
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
+from corpus_cli.core.net.refusals import Refused, ca_bundle, causes, hub_reason, known_refusal, obstacle
 from corpus_cli.core.net.remote import Reply
 from corpus_cli.core.net.retry import Transient, pause_host, wait_for_host
 from corpus_cli.core.net.urls import is_http, origin
 from corpus_cli.core.settings import Network
 
-MOST_REDIRECTS = 10
+MAX_REDIRECTS = 10
 SLOWEST_RATE = 1024  # Bytes a second, over one timeout. A slow drip never trips the socket's own timeout.
 _local = threading.local()
-_HUB_REFUSALS = {
-    "GatedRepo": "the data set is gated; accept its terms on its Hub page, then set HF_TOKEN or run `hf auth login`",
-    "RevisionNotFound": "the data set has no such revision; check what follows the @",
-    "EntryNotFound": "the data set has no such file or folder; check the path",
-}
-
-
-class Refused(CorpusError):
-    """The server said no, and would again."""
-
-
-class NoSuchEntry(Refused):
-    """The repository on the Hub has no such file or folder."""
 
 
 def hub_endpoint() -> str:
@@ -71,13 +59,12 @@ def _authorize(request: requests.PreparedRequest, first_url: str) -> requests.Pr
 
 def _fault(error: BaseException) -> Exception:
     """The root of a network error in a few words. The libraries' own messages quote signed URLs."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    if reason := getattr(error, "verify_message", None):
-        return CorpusError(f"the server's certificate is not trusted ({reason}); set REQUESTS_CA_BUNDLE to trust it")
-    if isinstance(error, TimeoutError):
-        return Transient("the server stalled")
-    return Transient(getattr(error, "strerror", None) or "the connection dropped")
+    if refusal := obstacle(error):
+        return refusal
+    *_, root = causes(error)
+    reason = "the server stalled" if isinstance(root, TimeoutError) else getattr(root, "strerror", None)
+    by_proxy = isinstance(error, requests.exceptions.ProxyError)
+    return Transient((reason or "the connection dropped") + ", at the proxy of HTTPS_PROXY or HTTP_PROXY" * by_proxy)
 
 
 def _pause_asked(response: requests.Response) -> float | None:
@@ -91,34 +78,33 @@ def _pause_asked(response: requests.Response) -> float | None:
         return float(limit[1]) if limit and response.status_code == 429 else None
 
 
-def _check(response: requests.Response, redirected: bool) -> None:
-    status, code = response.status_code, response.headers.get("X-Error-Code")
+def _check(response: requests.Response, first_url: str, redirected: bool) -> None:
+    status, login = response.status_code, response.request.headers.get("Authorization")
     if status in (200, 206, 416):
         return
+    from_hub = origin(first_url) == origin(hub_endpoint())
+    reason = hub_reason(response.headers, login and str(login)) if from_hub else ""
     if status in (408, 425, 429) or status >= 500:
         pause = _pause_asked(response)
         if pause is not None or status == 429:
             pause_host(origin(response.url), 1.0 if pause is None else pause)
-        raise Transient(f"HTTP {status}" + (", too many requests" if status == 429 else ""))
-    if code == "RepoNotFound":
-        if "Authorization" not in response.request.headers:
-            raise Refused("the data set is private or does not exist; if private, set HF_TOKEN or run `hf auth login`")
-        if status == 401:
-            raise Refused("the Hub does not accept your token; set HF_TOKEN anew, or run `hf auth login`")
-        raise Refused("the data set was not found, or your token may not see it; check its name")
-    if code in _HUB_REFUSALS:
-        raise (NoSuchEntry if code == "EntryNotFound" else Refused)(_HUB_REFUSALS[code])
-    if redirected and status in (400, 401, 403, 410):
-        raise Transient(f"HTTP {status} after a redirect, as from an expired signature")
-    fix = "check your credentials, or sign the URL again" if status in (401, 403) else "check the URL"
-    raise Refused(f"HTTP {status}{' (not found)' if status == 404 else ''}; {fix}")
+        raise Transient(f"HTTP {status}" + (", too many requests" if status == 429 else "") + reason)
+    if refusal := known_refusal(status, response.headers.get("X-Error-Code"), reason, bool(login), from_hub):
+        raise refusal
+    if redirected and status in (400, 401, 403, 410) and origin(response.url) != origin(hub_endpoint()):
+        raise Transient(f"HTTP {status} after a redirect, as from an expired signature{reason}")
+    access = "check what your HF_TOKEN may read" if from_hub else "check your credentials, or sign the URL again"
+    raise Refused(
+        f"HTTP {status}{' (not found)' if status == 404 else ''}{reason}",
+        access if status in (401, 403) else "check the URL",
+    )
 
 
 @contextmanager
 def get(first_url: str, network: Network, headers: dict[str, str] | None = None) -> Iterator[requests.Response]:
     """A response with status 200, 206 or 416, its body unread."""
     url, headers = first_url, {"Accept-Encoding": "identity", "User-Agent": "corpus", **(headers or {})}
-    for hop in range(MOST_REDIRECTS + 1):
+    for hop in range(MAX_REDIRECTS + 1):
         try:
             wait_for_host(origin(url))
             response = _session().get(
@@ -128,6 +114,7 @@ def get(first_url: str, network: Network, headers: dict[str, str] | None = None)
                 stream=True,
                 allow_redirects=False,
                 timeout=network.timeout,
+                verify=(origin(url)[0] == "https" and ca_bundle()) or True,
             )
         except ValueError:
             raise CorpusError("the URL, a redirect from it, or a token for it is malformed") from None
@@ -135,13 +122,13 @@ def get(first_url: str, network: Network, headers: dict[str, str] | None = None)
             raise _fault(error) from None
         with response:
             if not response.is_redirect:
-                _check(response, redirected=hop > 0)
+                _check(response, first_url, redirected=hop > 0)
                 yield response
                 return
             url = urljoin(url, _session().get_redirect_target(response))
         if not is_http(url):
             raise CorpusError("the server redirects to something that is not http(s)")
-    raise CorpusError(f"the server redirects more than {MOST_REDIRECTS} times; check the URL")
+    raise CorpusError(f"the server redirects more than {MAX_REDIRECTS} times; check the URL")
 
 
 def body(response: requests.Response, network: Network) -> Iterator[bytes]:

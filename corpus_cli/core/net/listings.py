@@ -1,14 +1,16 @@
 """The files of each Hub source, kept on disk so that the Hub is asked once and the commit never moves unasked."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import fingerprint, locked
 from corpus_cli.core.net import http, hub
+from corpus_cli.core.net.refusals import Refused
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.retry import Unreachable
 from corpus_cli.core.receipts import read_receipt, write_receipt
@@ -19,6 +21,7 @@ from corpus_cli.core.tasks import Progress
 class Listing(Struct, frozen=True):
     pinned: str
     files: list[SourceFile]
+    left_out: list[str] = []  # The URLs of those files that are not taken as data.
     version: int = 2
 
 
@@ -30,7 +33,18 @@ class Listings:
         self._allow_partial, self._refresh = allow_partial, refresh
         self._answers: dict[str, Any] = {}
 
-    def of(self, source: str) -> Listing:
+    def of(self, source: str, in_lock: Collection[str] = ()) -> Listing:
+        """With only the files to take. One that a lock names is taken, whatever rule would now leave it out."""
+        listing = self._stored(source)
+        if left_out := set(listing.left_out).difference(in_lock):
+            names = some(sorted(url.split("/", 5)[5] for url in left_out))
+            self._progress(
+                f"Left out of {source}, as not data or not in its commonest format: {names}. "
+                "To take such a file, name it as hf://datasets/ORG/NAME/PATH."
+            )
+        return Listing(listing.pinned, [file for file in listing.files if file.url not in left_out])
+
+    def _stored(self, source: str) -> Listing:
         path = self._path(source)
         with locked(path.with_suffix(".lock")):
             if self._refresh or not path.exists():
@@ -43,7 +57,8 @@ class Listings:
         return self._folder / f"{fingerprint(http.hub_endpoint(), spelling, self._allow_partial)[:32]}.json"
 
     def _ask(self, source: str, network: Network) -> Listing:
-        return Listing(*hub.list_files(source, network, self._allow_partial, self._answers))
+        pinned, found = hub.list_files(source, network, self._allow_partial, self._answers)
+        return Listing(pinned, *found)
 
     def _keep(self, source: str, listing: Listing) -> Listing:
         for spelling in (listing.pinned, source):
@@ -56,10 +71,12 @@ class Listings:
         if not stored.files or not all(commit in file.url for file in stored.files):
             return self._mend(source, self._path(source))
         try:
-            return self._keep(source, self._ask(stored.pinned, replace(self._network, retries=0)))
-        except (Unreachable, http.Refused) as error:
+            listing = self._ask(stored.pinned, replace(self._network, retries=0))
+        except (Unreachable, Refused) as error:
             self._progress(f"The listing of {source} has no checksum, and is used unconfirmed: {error}.")
             return stored
+        taken = {file.url for file in stored.files}  # A run that has begun keeps its files.
+        return self._keep(source, replace(listing, left_out=[url for url in listing.left_out if url not in taken]))
 
     def _mend(self, source: str, path: Path) -> Listing:
         listing = self._ask(source, self._network)

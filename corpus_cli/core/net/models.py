@@ -1,24 +1,63 @@
 """A tokenizer's files from the Hugging Face Hub. Its own client fetches them, so that its cache serves offline."""
 
 import errno
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download, utils
+from huggingface_hub import constants, errors, list_repo_files, snapshot_download, utils
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.net import http
+from corpus_cli.core.net import http, refusals
 
 _NO_CACHE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT, errno.ENOSPC, errno.EDQUOT)
+_NOT_FOUND = ("it is no file, folder or model on the Hub", "check the name, or set HF_TOKEN if it is private")
 _REASONS = {
-    errors.GatedRepoError: "it is gated; accept its terms on its Hub page, then set HF_TOKEN",
-    errors.LocalEntryNotFoundError: "the Hub cannot be reached, or has no such model; check the name",
-    errors.RevisionNotFoundError: "it has no such revision",
-    Exception: "it is no file, folder or model on the Hub; check the name, or set HF_TOKEN if it is private",
+    errors.GatedRepoError: ("it is gated", "accept its terms on its Hub page, then set HF_TOKEN"),
+    errors.LocalEntryNotFoundError: ("the Hub cannot be reached, or has no such model", "check the name"),
+    errors.RevisionNotFoundError: ("it has no such revision", "check what follows the @"),
 }
+
+
+def _explain(error: Exception) -> CorpusError:
+    if known := error if isinstance(error, CorpusError) else refusals.obstacle(error):
+        return known
+    reason = ""
+    for cause in refusals.causes(error):
+        if isinstance(cause, errors.HfHubHTTPError) and (answer := cause.response) is not None:
+            login = answer.request.headers.get("Authorization")
+            reason = refusals.hub_reason(answer.headers, login)
+            if known := refusals.known_refusal(answer.status_code, None, reason, bool(login), from_hub=True):
+                return known
+            break
+    problem, fix = next((words for kind, words in _REASONS.items() if isinstance(error, kind)), _NOT_FOUND)
+    return CorpusError(problem + reason, fix)
+
+
+@contextmanager
+def _same_authorities() -> Iterator[None]:
+    """Have the client trust what downloads trust. It reads one variable or the other, by its release."""
+    bundle = http.hub_endpoint().startswith("https:") and refusals.ca_bundle()
+    wanted = {"REQUESTS_CA_BUNDLE": bundle, "SSL_CERT_FILE": bundle} if bundle and os.path.isfile(bundle) else {}
+    before = {name: os.environ.get(name) for name in wanted}
+    if before == wanted:
+        yield
+        return
+    close_session = getattr(utils, "close_session", lambda: None)  # From 1.0 on, they are read once for a session.
+    os.environ.update(wanted)
+    close_session()
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+        close_session()
 
 
 @contextmanager
@@ -28,10 +67,11 @@ def hub_client(name: str, kind: str = "tokenizer") -> Iterator[dict[str, Any]]:
     were_off = utils.are_progress_bars_disabled()
     utils.disable_progress_bars()
     try:
-        yield {"repo_id": repo, "revision": revision or None, "token": None if http.hub_token() else False}
+        with _same_authorities():
+            yield {"repo_id": repo, "revision": revision or None, "token": None if http.hub_token() else False}
     except Exception as error:  # They differ between its versions and its HTTP libraries.
-        reason = next(text for kind, text in _REASONS.items() if isinstance(error, kind))
-        raise CorpusError(f"cannot get the {kind} {name}: {reason}") from None
+        why = _explain(error)
+        raise type(why)((f"cannot get the {kind} {name}: ", why.problem), why.fix) from None
     finally:
         if not were_off:
             utils.enable_progress_bars()
@@ -47,9 +87,10 @@ def model_files(name: str, wanted: Sequence[str]) -> tuple[str, dict[str, bytes]
 
     with hub_client(name) as model:
         try:
-            return read(model, None)
-        except (RuntimeError, OSError) as error:  # The first is pathlib's, where there is no home folder.
-            if isinstance(error, OSError) and error.errno not in _NO_CACHE:
+            if not str(constants.HF_HUB_CACHE).startswith("~"):  # As it stays where there is no home folder.
+                return read(model, None)
+        except OSError as error:
+            if error.errno not in _NO_CACHE:
                 raise
         with tempfile.TemporaryDirectory() as cache:
             return read(model, cache)

@@ -13,6 +13,7 @@ from corpus_cli.core.errors import CorpusError, UsageError, some
 from corpus_cli.core.net import hub, stores
 from corpus_cli.core.net.listings import Listings
 from corpus_cli.core.net.lists import Entry
+from corpus_cli.core.net.refusals import Exhausted
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.urls import STORES, public, scheme_of, unsigned
 from corpus_cli.core.settings import Network
@@ -74,7 +75,7 @@ def resolve(
             continue
         try:
             if scheme == "hf":
-                listing = listings.of(hub.at_commit_of(source, commits))
+                listing = listings.of(hub.at_commit_of(source, commits), commits)
                 found, root, pinned[source] = listing.files, listing.pinned, listing.pinned
             elif scheme in STORES:
                 found = stores.list_objects(source, network)
@@ -84,7 +85,7 @@ def resolve(
             if sha256 and (len(found) > 1 or found[0].sha256 not in (None, sha256)):
                 raise CorpusError("it is not the one file that has the sha256 given after it")
         except CorpusError as error:
-            if not failed:
+            if not failed or isinstance(error, Exhausted):
                 raise error.about(public(source)) from None
             failed(f"{public(source)}: {error}")
             continue

@@ -1,14 +1,14 @@
-"""Which of a Hub data set's uploaded files make up a config and a split."""
+"""Which of a Hub data set's uploaded files make up a config and a split, by the rules of `datasets`."""
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Container
 from typing import Any
 
 from fsspec.utils import glob_translate
 
 from corpus_cli.core.errors import CorpusError, some, suggestion
-from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.text.detect import is_bystander
 
 _KEYWORDS = {
@@ -16,9 +16,14 @@ _KEYWORDS = {
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
-_PACKED = r"(\.(gz|zst|zstd|xz|bz2))"
-_READABLE = re.compile(rf".*(\.(jsonl?|ndjson|parquet|txt|wet|tar|tgz)|{_PACKED})", re.IGNORECASE)
-_UNREADABLE = re.compile(rf".*\.(csv|tsv|arrow|zip|xml){_PACKED}?", re.IGNORECASE)
+# Each extension's family, in the order in which `datasets` settles a draw. "" is a compressed file that does not say.
+_FAMILIES = {"parquet": "parquet", "arrow": "arrow", "jsonl": "json", "json": "json", "csv": "csv", "zip": "zip"}
+_FAMILIES |= {"xml": "xml", "wet": "wet", "txt": "text", "tsv": "csv", "tgz": "tar", "tar": "tar", "ndjson": "json"}
+_FAMILIES |= {"hdf5": "hdf5", "h5": "hdf5", "": ""}
+_UNREADABLE = ("xml", "hdf5")
+_PACKED = re.compile(r"\.(gz|zst|zstd|xz|bz2)$", re.IGNORECASE)
+_METADATA = ("config.json", "dummy_data.zip")  # Besides what is left out of any folder.
+_CAPTIONS = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # Data only where there is no other.
 
 
 class NotUploaded(CorpusError):
@@ -31,6 +36,7 @@ def glob_matcher(pattern: str) -> Callable[[str], object]:
 
 
 def choose_config(card: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """Where the card lists no configs, a name is taken for a folder."""
     listed = [config for config in card.get("configs") or [] if isinstance(config, dict)]
     configs = {str(config.get("config_name", "default")): config for config in listed} or {"default": {}}
     if name is None:
@@ -39,7 +45,9 @@ def choose_config(card: dict[str, Any], name: str | None) -> dict[str, Any]:
         if name not in configs:
             raise CorpusError(f"it has several configs ({some(configs, 20)}); name one, as hf://ORG/NAME/CONFIG/SPLIT")
     if name not in configs:
-        raise (CorpusError if listed else NotUploaded)(f"there is no config {name!r}; {suggestion(name, configs)}")
+        if listed:
+            raise CorpusError(f"there is no config {name!r}", suggestion(name, configs))
+        return {"config_name": name, "data_dir": name, "is_folder": True}
     return {**configs[name], "config_name": name}
 
 
@@ -64,13 +72,41 @@ def patterns_of(config: dict[str, Any], split: str) -> list[str]:
     return [posixpath.normpath(f"/{data_dir(config)}/{path}").lstrip("/") for path in by_split.get(split, [])]
 
 
-def _is_data(path: str) -> bool:
-    return not is_bystander(path) and bool(_READABLE.fullmatch(path) or _UNREADABLE.fullmatch(path))
+def _extension(path: str) -> str | None:
+    """That of the file's format, or None if it is in none."""
+    name, packings = _PACKED.subn("", posixpath.basename(path).lower())
+    extension = posixpath.splitext(name)[1][1:]
+    return extension if extension and extension in _FAMILIES else "" if packings else None
 
 
-def infer_split(paths: list[str], folder: str, split: str) -> list[str]:
-    """The Hub's rules, of which the first that matches any file wins."""
-    inner = {path: path[len(folder) :].lstrip("/") for path in paths if _is_data(path)}
+def is_metadata(path: str, paths: Container[str]) -> bool:
+    """Whether the file is about the data set. `paths` are the files around it."""
+    folder, name = posixpath.split(path)
+    is_state = name == "state.json" and posixpath.join(folder, "dataset_info.json") in paths  # Of save_to_disk.
+    return name in _METADATA or is_state or any(part.startswith("__") for part in folder.split("/"))
+
+
+def data_files(paths: Collection[str]) -> list[str]:
+    return [
+        path
+        for path in paths
+        if _extension(path) is not None and not is_bystander(path) and not is_metadata(path, paths)
+    ]
+
+
+def may_be_for_a_script(paths: Collection[str]) -> bool:
+    """Whether the files may be what a loading script works from, such as lists of URLs, and not records themselves."""
+    data = data_files(paths)
+    return not data or any(
+        _extension(path) not in ("parquet", "arrow", "jsonl", "ndjson") and not path.endswith((".json.gz", ".json.zst"))
+        for path in data
+    )
+
+
+def infer_split(paths: Collection[str], folder: str, split: str) -> list[str]:
+    """The Hub's rules, of which the first that matches any data file wins."""
+    inner = {path: path[len(folder) :].lstrip("/") for path in sorted(paths)}
+    data = data_files(paths)
 
     def numbered(path: str) -> list[str]:
         return re.findall(r"^data/([^/]+)-\d{5}-of-\d{5}[^/]*$", path)
@@ -87,17 +123,21 @@ def infer_split(paths: list[str], folder: str, split: str) -> list[str]:
     ]
     for rule in rules:
         named = {path: rule(rest) for path, rest in inner.items()}
-        if found := {name for names in named.values() for name in names}:
+        if found := {name for path in data for name in named[path]}:
             if split not in found:
                 raise CorpusError(f"there is no split {split!r}; {suggestion(split, found)}")
             return [path for path, names in named.items() if split in names]
     return []
 
 
-def readable(files: dict[str, SourceFile]) -> list[SourceFile]:
-    data = [path for path in files if _is_data(path)]
-    if other := [path for path in data if _UNREADABLE.fullmatch(path)]:
-        raise NotUploaded(f"corpus does not read the format of its uploaded files ({some(other, 2)})")
-    if not data:
-        raise NotUploaded("it has no uploaded files for that split that corpus reads")
-    return [files[path] for path in data]
+def commonest(paths: Collection[str]) -> list[str]:
+    """The files in the commonest format, so that a copy in another one, or notes beside the data, are left out."""
+    data = data_files(paths)
+    votes = Counter(_extension(path) for path in data if posixpath.basename(path) not in _CAPTIONS)
+    votes = votes or Counter(map(_extension, data))
+    family = _FAMILIES[max(_FAMILIES, key=votes.__getitem__)]
+    taken = {family, "zip", ""} if family in ("json", "text") else {family, "zip"}  # Those two may hold the same.
+    chosen = [path for path in data if _FAMILIES[str(_extension(path))] in taken]
+    if family in _UNREADABLE:
+        raise NotUploaded(f"corpus does not read the format of its uploaded files ({some(chosen, 2)})")
+    return chosen

@@ -1,17 +1,47 @@
 """Object stores, through fsspec."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import has_magic
 from typing import Any
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.net.refusals import Refused, obstacle, quoted
 from corpus_cli.core.net.remote import Reply, SourceFile
 from corpus_cli.core.net.retry import Transient, retry
 from corpus_cli.core.net.urls import scheme_of
 from corpus_cli.core.settings import MIB, Network
 
 PIECE = 8 * MIB
+# gcsfs logs each error with its traceback before it raises it. With no handler at all, that would reach the terminal.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
+
+
+def _denial(scheme: str, error: Exception) -> Refused | None:
+    """gcsfs tells its refusals apart by their text: a 403 is a plain OSError, and requester-pays a ValueError."""
+    text, kind = str(error), type(error).__name__
+    if scheme == "s3":
+        fix = "check your credentials, or set FSSPEC_S3_ANON=true for a public bucket"
+        return Refused("access is denied", fix) if isinstance(error, PermissionError) or "Credentials" in kind else None
+    if "requester pays" in text.lower():
+        return Refused(
+            "the bucket bills its readers (requester pays)",
+            "to accept that, log in and set FSSPEC_GS_REQUESTER_PAYS to the project that pays",
+        )
+    if getattr(error, "code", None) == 401 or kind == "RefreshError" or "Credentials" in kind:
+        return Refused(
+            "Google Cloud Storage wants a login, or no longer accepts yours (HTTP 401)",
+            "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS, "
+            "and keep FSSPEC_GS_TOKEN=anon for public buckets",
+        )
+    if isinstance(error, PermissionError) or text.startswith("Forbidden"):
+        reason = quoted("Google Cloud Storage", text.partition("\n")[2])
+        return Refused(
+            f"access is denied, HTTP 403{reason}",
+            "ask for the role Storage Object Viewer on the bucket, or log in as an account that has it",
+        )
+    return None
 
 
 @contextmanager
@@ -28,12 +58,8 @@ def _store(url: str) -> Iterator[Any]:
     except FileNotFoundError:
         raise CorpusError("there is no such bucket or object; check its name") from None
     except Exception as error:
-        if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-            raise CorpusError(
-                "access is denied; check your credentials, or set FSSPEC_S3_ANON=true or FSSPEC_GS_TOKEN=anon"
-                " for a public bucket"
-            ) from None
-        raise Transient(f"the store failed with {type(error).__name__}") from None
+        refusal = obstacle(error, "AWS_CA_BUNDLE" if scheme == "s3" else "SSL_CERT_FILE") or _denial(scheme, error)
+        raise refusal or Transient(f"the store failed with {type(error).__name__}") from None
 
 
 def _validator(details: dict[str, Any]) -> str | None:
