@@ -12,6 +12,7 @@ from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.manifest import DownloadManifest, RawShard, Subset
 from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.refusals import Exhausted
 from corpus_cli.core.net.remote import SourceFile, unique_names
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import DEFAULT_SUBSET, DownloadSettings, ReadSettings, require
@@ -65,6 +66,8 @@ def _raise_failures(results: Sequence[object], verb: str, advice: str) -> None:
 def _size(settings: DownloadSettings, file: SourceFile) -> SourceFile | str:
     try:
         return replace(file, size=Path(file.url).stat().st_size) if file.is_local else describe(file, settings.network)
+    except Exhausted as error:
+        raise error.about(file.source) from None
     except CorpusError as error:
         return str(error)
 

@@ -9,6 +9,7 @@ from corpus_cli.core.files import link, locked, sha256_of
 from corpus_cli.core.manifest import RawShard
 from corpus_cli.core.net.fetch import fetch, held
 from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.refusals import Exhausted
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.urls import is_http, is_redacted
 from corpus_cli.core.settings import DownloadSettings
@@ -94,6 +95,8 @@ def take(workspace: Workspace, wanted: Wanted) -> Taken | str:
             sha256 = _take_local(file, destination)
         else:
             sha256 = _take_remote(file, destination, settings, received)
+    except Exhausted as error:
+        raise error.about(file.source) from None
     except CorpusError as error:
         return str(error.about(file.source))
     if is_first:
