@@ -76,7 +76,8 @@ def test_a_list_reads_alike_however_it_is_saved(tmp_path, ending, save):
     [
         *((f"a.com\n{line}\n", "line 2: .* is not one domain") for line in ("domain", "a.com b.com", "a.com,b.com")),
         *((f"a.com\n{line}\n", "line 2: .* is not one domain") for line in ("a*.com", "a.com/*/b", "1.2.3.4 5.6.7.8")),
-        ("a.com/x,category\t1\n", "line 1: .* is not one domain"),
+        ("a.com,adult\n", "line 1: .* save only the column"),
+        ("*.a.com/ads\n", "line 1: .* is for one host"),
         ("a.com\n9.9.9.0/24\n", "line 2: .* range of addresses"),
         ("a.com\n".encode("utf-16"), "line 1: it is not UTF-8"),
         ("a.com\nbücher.de".encode("latin-1"), "line 2: it is not UTF-8"),

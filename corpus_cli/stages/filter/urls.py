@@ -38,6 +38,7 @@ SPILL_EVERY = 1 << 18  # Keys.
 
 _MAGIC = b"corpusBL"
 _HEADER = struct.Struct("<8sQQQ")  # Magic, version, keys, prefix lengths. Then the hashes, lines and lengths.
+_HASHER = blake2b(digest_size=8)
 _KEY = np.dtype([("hash", "<u8"), ("line", "<u4")])
 _LABEL = r"[a-z0-9_\-\xa1-\ud7ff\ue000-\ufffc\U00010000-\U0010ffff]++"
 _URL = re.compile(
@@ -45,7 +46,9 @@ _URL = re.compile(
     rf"(?P<host>{_LABEL}(?:\.{_LABEL})*+|\[[0-9a-f:.]++\])\.?(?::\d*+)?(?P<rest>[/?#\\].*)?",
     re.DOTALL,
 )
-_PLAIN_LINE = re.compile(r"(?:0\.0\.0\.0 |127\.0\.0\.1 )?((?:[a-z0-9_-]++\.)++[a-z0-9_-]++)\n")
+_PLAIN_LINE = re.compile(
+    r"(?:0\.0\.0\.0\s|127\.0\.0\.1\s|https?://|\|\||\*\.|)([a-z0-9_-]++(?:\.[a-z0-9_-]++)++)[/^]?\n"
+)
 _COMMENT = re.compile(r"^(?:[!;]|//(?!\S)|\[adblock).*|(?:^|\s)#.*", re.IGNORECASE)
 _ADDRESS = re.compile(r"\d+\.\d+\.\d+\.\d+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*(?:%\w+)?")
 _WILDCARD = re.compile(r"^(?:[a-z*]+://)?\*?\.|^\*://")
@@ -98,7 +101,9 @@ def _path(rest: str) -> str:
 
 
 def _hash(key: str) -> bytes:
-    return blake2b(key.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    digest = _HASHER.copy()  # Twice as fast as making one.
+    digest.update(key.encode("utf-8", "surrogatepass"))
+    return digest.digest()
 
 
 def _lines(path: str | Path) -> Iterator[str]:
@@ -132,11 +137,17 @@ def _entries(line: str) -> list[tuple[str, str]]:
         word = word[2:].removesuffix("^") if word.startswith("||") else word
         parts = _split(_WILDCARD.sub("//", word).removesuffix("*"))
         if not parts or re.search(r"\*|[,;]https?://", parts[1]):
-            raise CorpusError(f"{public(bare)[:100]!r} is not one domain, host or URL prefix", _ONE_A_LINE)
+            fix = "if it is a table, save only the column of domains" if re.search("[,;\t]", bare) else _ONE_A_LINE
+            raise CorpusError(f"{public(bare)[:100]!r} is not one domain, host or URL prefix", fix)
         if re.fullmatch(r"[\d.]+/\d\d?", word):
             raise CorpusError(f"{word} is a range of addresses, which a list cannot hold", "write each on its own line")
         host, rest = _ascii(parts[0]), parts[1]
-        entries.append((host, "") if rest in ("", "/") or rest[0] == "#" else (_less_www(host), _path(rest)))
+        if rest in ("", "/") or rest[0] == "#":
+            entries.append((host, ""))
+        elif "*." in word:
+            raise CorpusError("a URL prefix is for one host, so it takes no `*.`", "write a line for each host")
+        else:
+            entries.append((_less_www(host), _path(rest)))
     return entries
 
 
@@ -150,7 +161,7 @@ def _keys(path: str | Path, lengths: set[int]) -> Iterator[np.ndarray]:
         return keys
 
     for number, line in enumerate(_lines(path), 1):
-        if plain := _PLAIN_LINE.fullmatch(line):  # Most lines, at a fifth of the cost.
+        if plain := _PLAIN_LINE.fullmatch(line.lower()):  # Most lines, at a fifth of the cost.
             hashes += _hash(plain[1])
             numbers.append(number)
         else:
