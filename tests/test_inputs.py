@@ -21,7 +21,7 @@ from corpus_cli.recipe import read_recipe
 from corpus_cli.stages.build import Recipe, build
 from tests.servers.base import Server
 from tests.support import corpus, jsonl, prose, stored_documents, write_shards
-from tests.test_formats import arrow, parquet, zstd
+from tests.test_formats import arrow, parquet, tar, zstd
 
 CELLS = ['She said "wait", then; left.', "two\r\nlines\nhere", " Smörgåsbord, 雨\t日 ", "text", "1,5"]
 
@@ -165,6 +165,8 @@ def test_wrapped_records_are_read_one_at_a_time_and_a_cut_is_an_error(read, monk
 def test_a_list_in_a_line_of_jsonl_is_not_taken_for_wrapped_records(read):
     data = json.dumps({"text": ["x" * 70_000, "y"]}) + '\n{"text": "z"}\n'
     assert read(data, max_bad_fraction=0.5) == {2: "z"}
+    with pytest.raises(CorpusError, match="is not a string"):
+        read('{"text": []}\n', "a.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -198,6 +200,7 @@ WRONG = {
     "a.parquet": (parquet(pa.Table.from_pylist(ROWS).append_column("image", [[b"\xff"] * 40])), BOTH),
     "a.arrow": (arrow(pa.Table.from_pylist(ROWS)), BOTH),
     "a.csv": ('Title\n\nid;price;Body Text;empty\n1;2,5;some words;\n2;3;"more\nwords";\n', ["Body Text"]),
+    "a.tar": (tar((f"{row['id']}.json", json.dumps(row).encode()) for row in ROWS), BOTH),
     "quoted key.jsonl": ('{"a\\"b": "x", "": "y", "n": [1]}\n' * 2, ['a"b']),
     "numbers.jsonl": ('{"id": 1, "tags": ["x"]}\n' * 2, []),
 }

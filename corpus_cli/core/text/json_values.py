@@ -9,6 +9,7 @@ from typing import BinaryIO, cast
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.text import advice
+from corpus_cli.core.text.detect import suffix_of
 from corpus_cli.core.text.json_records import LENIENT, NOT_JSON, TOKEN, JsonParser
 from corpus_cli.core.text.records import EVERY_FIELD, MAX_RECORDS, Bad, Records, Request, WrongField
 
@@ -137,8 +138,10 @@ def _closed(head: bytes) -> object:
 def wrapping(stream: BinaryIO, head: bytes, request: Request, by_lines: bool) -> Sequence[str]:
     """The first keys of the text field, if they lead to an array in the file's first object. That holds the records.
 
-    In JSON Lines each line is a record whatever it holds, so only a file of one line can wrap an array.
+    In JSON Lines each line is a record whatever it holds, so a file of that name or of several lines wraps nothing.
     """
+    if by_lines and suffix_of(request.name) in ("jsonl", "ndjson"):
+        return ()
     scanner, path = _Scanner(stream, request), request.settings.text_field.split(".")
     try:
         for depth, wanted in enumerate(path if path != [EVERY_FIELD] else [], 1):

@@ -2,7 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import compress
 from typing import BinaryIO
 
@@ -23,15 +23,25 @@ def separator_bytes(typed: str) -> bytes:
     return typed.encode()
 
 
-def _pieces(stream: BinaryIO, separator: str, request: Request) -> Iterator[list[bytes]]:
-    """What lies between the separators, a list for each read."""
+def _lines(data: bytes) -> list[bytes]:
+    return data.splitlines() + [b""] * (data[-1:] in b"\r\n")
+
+
+def _splitter(separator: str) -> Callable[[bytes], list[bytes]]:
     if separator == "line":
-        pattern = _BREAK
-    elif separator == "blank-line":
+        return _lines
+    if separator == "blank-line":
         pattern = _BREAK + _BLANK_LINES
     else:
         pattern = _BREAK.join(map(re.escape, re.split(_BREAK, separator_bytes(separator))))
-    split, limit = re.compile(pattern).split, request.settings.max_record_size
+    # A pattern that opens with one certain byte is searched several times as fast.
+    any_break, unix = re.compile(pattern), re.compile(pattern.replace(_BREAK, rb"\n"))
+    return lambda data: (any_break if b"\r" in data else unix).split(data)
+
+
+def _pieces(stream: BinaryIO, separator: str, request: Request) -> Iterator[list[bytes]]:
+    """What lies between the separators, a list for each read."""
+    split, limit = _splitter(separator), request.settings.max_record_size
     rest = stream.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
     # An open piece is searched again after each read, so reads grow with it.
     while chunk := stream.read(max(CHUNK, min(len(rest), limit // 8))):
@@ -57,7 +67,10 @@ def _separated(stream: BinaryIO, separator: str, request: Request) -> Iterator[R
             numbers = list(range(first, first + len(kept)))
             first += len(kept)
             if separator == "blank-line":
-                kept = [blank_lines.sub(b"", piece) if piece != piece.strip() else piece for piece in kept]
+                kept = [
+                    blank_lines.sub(b"", piece) if piece[:1].isspace() or piece[-1] in b" \t" else piece
+                    for piece in kept
+                ]
             kept = [piece.strip(b"\r\n") for piece in kept]
         if max(map(len, pieces), default=0) > request.settings.max_record_size:
             sizes = [*zip(numbers, map(len, kept)), (first, max(map(len, pieces)) - CHUNK)]

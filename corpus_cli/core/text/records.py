@@ -1,6 +1,7 @@
 """What every format reader yields."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -113,7 +114,7 @@ def every_string(value: object) -> str:
 
 def utf8(data: bytes) -> Text:
     try:
-        return data.decode("utf-8-sig")
+        return data.removeprefix(BOM_UTF8).decode()
     except UnicodeDecodeError:
         return NOT_UTF8
 
