@@ -42,21 +42,17 @@ _MISSING = object()
 _decode_string = msgspec.json.Decoder(str).decode
 
 
-def is_too_deep(record: bytes) -> bool:
+def _has_many_brackets(record: bytes) -> bool:
     # `replace` counts at the speed of memchr, several times as fast as `count`.
-    if len(record) - len(record.replace(b"[", b"", MAX_DEPTH + 1).replace(b"{", b"", MAX_DEPTH + 1)) <= MAX_DEPTH:
+    return len(record) - len(record.replace(b"[", b"", MAX_DEPTH + 1).replace(b"{", b"", MAX_DEPTH + 1)) > MAX_DEPTH
+
+
+def is_too_deep(record: bytes) -> bool:
+    if not _has_many_brackets(record):
         return False
     outside_strings = b"".join(record.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
     steps = memoryview(outside_strings.translate(_STEPS, _NO_BRACKETS)).cast("b")
     return max(accumulate(steps), default=0) > MAX_DEPTH
-
-
-def _any_too_deep(records: list[bytes], texts: list[Any]) -> bool:
-    """Each level of a valid record takes two bytes outside its text, so most records need no look."""
-    if max(map(len, records), default=0) <= 2 * MAX_DEPTH:
-        return False
-    spare = map(sub, map(len, records), map(length_hint, texts))  # A null has no length, and counts as 0.
-    return any(map(is_too_deep, compress(records, map((2 * MAX_DEPTH).__lt__, spare))))
 
 
 class _Digits(str):
@@ -107,7 +103,7 @@ class JsonParser:
             texts = list(map(self._pick, map(self._decode, records)))
         except _REFUSED:
             return None
-        return None if _any_too_deep(records, texts) else self._with_fields(numbers, records, texts)
+        return None if self._any_too_deep(records, texts) else self._with_fields(numbers, records, texts)
 
     def utf8(self, records: list[bytes]) -> Utf8 | None:
         if not (records and self._request.unquote) or self._request.whole:
@@ -116,7 +112,19 @@ class JsonParser:
             values = list(map(self._pick, map(self._find, records)))
         except _REFUSED:
             return None
-        return None if _any_too_deep(records, values) else self._request.unquote(values)
+        return None if self._any_too_deep(records, values) else self._request.unquote(values)
+
+    def _any_too_deep(self, records: list[bytes], texts: list[Any]) -> bool:
+        """Each level of a valid record takes two bytes outside its text. The tests go from cheap to exact."""
+        room = 2 * MAX_DEPTH
+        if max(map(len, records), default=0) <= room:
+            return False
+        spare = map(sub, map(len, records), map(length_hint, texts))  # A null has no length, and counts as 0.
+        suspects = filter(_has_many_brackets, compress(records, map(room.__lt__, spare)))
+        try:
+            return any(len(r) - len(self._pick(self._find(r))) > room and is_too_deep(r) for r in suspects)
+        except RecursionError:
+            return True
 
     def _with_fields(self, numbers: Sequence[int], records: list[bytes], texts: list[Text]) -> Records:
         return Records(numbers, texts, list(map(self._fields, records, texts)) if self._request.whole else None)
