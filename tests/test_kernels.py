@@ -56,7 +56,7 @@ def test_shingles_are_the_runs_of_words_and_a_shorter_document_is_one(width):
 
 @pytest.mark.parametrize("size", [1, 7, 128, 256])
 def test_signatures_equal_datasketch_bit_for_bit(size):
-    lengths = [*range(1, 23), 1027, 1028, 1029, 2060]  # Around one shingle, eight, and a block of 1024.
+    lengths = [*range(1, 23), 131, 132, 133, 170, 4099, 4100, 4101, 8400]  # Around 1, 8, 128 and 4,096 shingles.
     texts = EDGES + [prose(length, 1, (length, length))[0] for length in lengths]
     for shingles, signature in zip(shingles_of(hashed_words(texts), 5).split(), signatures(texts, 5, size)):
         # A hash gives its upper half, and a lone one its lower half too.

@@ -17,6 +17,12 @@ def _equal(eight: U64, byte: int) -> U64:
 
 
 @helper
+def _marks(eight: U64) -> U64:
+    """High bits that are set from the first quote, backslash or byte that is not ASCII."""
+    return (eight | _equal(eight, 0x22) | _equal(eight, 0x5C)) & HIGH_BITS
+
+
+@helper
 def _first_marked(marks: U64) -> int:
     """Which of eight bytes is the first whose high bit is set. That bit alone shifts 0, 1, ... 7 into the top byte."""
     lowest = marks & (~marks + np.uint64(1))
@@ -43,7 +49,11 @@ def _sequence(source: U8, i: int) -> int:
         return 0
     if lead < 0xF0:
         return 3
-    return 0 if source[i + 3] >> 6 != 2 or (lead == 0xF0 and second < 0x90) or (lead == 0xF4 and second >= 0x90) else 4
+    return (
+        0
+        if source[unsigned(i + 3)] >> 6 != 2 or (lead == 0xF0 and second < 0x90) or (lead == 0xF4 and second >= 0x90)
+        else 4
+    )
 
 
 @kernel
@@ -58,12 +68,13 @@ def unquote(source: U8, strings: int, escapes: U8, text: U8, ends: I64) -> int:
             return -1
         i, start = i + 1, size
         while True:
-            eight = load8(source, i)
-            store8(text, size, eight)
-            marks = (eight | _equal(eight, 0x22) | _equal(eight, 0x5C)) & HIGH_BITS
-            if not marks:
+            marks = _marks(load8(source, i))
+            store8(text, size, load8(source, i))
+            while not marks:
                 i, size = i + 8, size + 8
-                continue
+                eight = load8(source, i)
+                store8(text, size, eight)
+                marks = _marks(eight)
             plain = _first_marked(marks)
             i, size = i + plain, size + plain
             if source[unsigned(i)] == 0x22:
@@ -91,8 +102,8 @@ def unquote(source: U8, strings: int, escapes: U8, text: U8, ends: I64) -> int:
                     point, i = 0x10000 + ((point & 0x3FF) << 10 | _hex(source, i + 2) & 0x3FF), i + 6
                 more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
                 text[size] = (0xF0E0C000 >> 8 * more & 0xFF) | point >> 6 * more
-                for j in range(1, more + 1):
-                    text[size + j] = 0x80 | point >> 6 * (more - j) & 63
+                for j in range(1, 4):  # A fixed count, or LLVM spends its registers on vectorising this.
+                    text[size + j] = 0x80 | point >> 6 * max(more - j, 0) & 63
                 size += more + 1
         i, ends[string] = i + 1, size
         # White space is at most 0x20, or begins with one of these bytes.

@@ -10,7 +10,8 @@ from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, load8, 
 UNSPACED = 1 << 31  # Set in the table of word characters for one that is a word by itself.
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 HIGH_BITS = np.uint64(0x8080808080808080)
-BLOCK = 1024  # Shingles at a time, so that they stay in the first-level cache.
+BLOCK = 4096  # Shingles at a time, so that they stay in the first-level cache.
+LONG = 128  # From this many shingles on, it pays to vectorise over them and not over the permutations.
 
 
 @helper
@@ -36,6 +37,21 @@ def _ascii(byte: int, word: U64, inside: U64, count: int, scratch: U64, words: U
     return (word * np.uint64(5) + scratch[byte]) & letter, letter, count - np.int64(inside & ~letter)
 
 
+@helper
+def _ascii_run(
+    text: U8, i: int, end: int, word: U64, inside: U64, count: int, scratch: U64, words: U64
+) -> tuple[int, U64, U64, I64]:
+    """Up to the end or the next byte that is not ASCII, in loops so small that all they need stays in registers."""
+    while i + 16 <= end and not (load8(text, i) | load8(text, i + 8)) & HIGH_BITS:
+        for j in range(16):
+            word, inside, count = _ascii(text[unsigned(i + j)], word, inside, count, scratch, words)
+        i += 16
+    while i < end and text[unsigned(i)] < 0x80:
+        word, inside, count = _ascii(text[unsigned(i)], word, inside, count, scratch, words)
+        i += 1
+    return i, word, inside, count
+
+
 @kernel
 def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, words: U64, word_ends: I64) -> int:
     """A word's hash is a polynomial in its mixed characters. A document with no word gets one, of all its bytes."""
@@ -47,26 +63,25 @@ def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, wo
     for document in range(documents):
         start, first, end, word, inside = i, count, ends[document], zero, zero
         while i < end:
-            byte = np.int64(text[i])
-            if i + 8 <= end and not load8(text, i) & HIGH_BITS:
-                for j in range(8):
-                    word, inside, count = _ascii(text[unsigned(i + j)], word, inside, count, scratch, words)
-                i += 8
+            if text[unsigned(i)] < 0x80:
+                i, word, inside, count = _ascii_run(text, i, end, word, inside, count, scratch, words)
                 continue
-            if byte < 0x80:
-                word, inside, count = _ascii(byte, word, inside, count, scratch, words)
-                i += 1
-                continue
+            byte = np.int64(text[unsigned(i)])
             if byte < 0xE0:
-                point = (byte & 31) << 6 | text[i + 1] & 63
+                point = (byte & 31) << 6 | text[unsigned(i + 1)] & 63
                 i += 2
             elif byte < 0xF0:
-                point = (byte & 15) << 12 | (text[i + 1] & 63) << 6 | text[i + 2] & 63
+                point = (byte & 15) << 12 | (text[unsigned(i + 1)] & 63) << 6 | text[unsigned(i + 2)] & 63
                 i += 3
             else:
-                point = (byte & 7) << 18 | (text[i + 1] & 63) << 12 | (text[i + 2] & 63) << 6 | text[i + 3] & 63
+                point = (
+                    (byte & 7) << 18
+                    | (text[unsigned(i + 1)] & 63) << 12
+                    | (text[unsigned(i + 2)] & 63) << 6
+                    | text[i + 3] & 63
+                )
                 i += 4
-            entry = table[point]
+            entry = table[unsigned(point)]
             if 0 < entry < UNSPACED:
                 word, inside = word * five + mix(np.uint64(entry)), ~zero
                 continue
@@ -108,6 +123,30 @@ def hash_shingles(words: U64, ends: I64, documents: int, width: int) -> int:
     return count
 
 
+@helper
+def _lower_by_many(hashes: U32, a: U32, b: U32, signature: U32) -> None:
+    """Two permutations to a pass over the hashes, all in uint32, so that the inner loop vectorises."""
+    for p in range(0, len(signature), 2):
+        q = min(p + 1, len(signature) - 1)
+        m, c, low, n, d, next_low = a[p], b[p], signature[p], a[q], b[q], signature[q]
+        for i in range(len(hashes)):
+            low, next_low = min(low, np.uint32(m * hashes[i] + c)), min(next_low, np.uint32(n * hashes[i] + d))
+        signature[p], signature[q] = low, next_low
+
+
+@helper
+def _lower_by_few(hashes: U32, a: U32, b: U32, signature: U32) -> None:
+    """Eight hashes to a pass over the permutations."""
+    for i in range(0, len(hashes), 8):
+        h0, h1, h2, h3 = hashes[i], hashes[i + 1], hashes[i + 2], hashes[i + 3]
+        h4, h5, h6, h7 = hashes[i + 4], hashes[i + 5], hashes[i + 6], hashes[i + 7]
+        for p in range(len(signature)):
+            m, c = a[p], b[p]
+            low = min(np.uint32(m * h0 + c), np.uint32(m * h1 + c), np.uint32(m * h2 + c))
+            low = min(low, np.uint32(m * h3 + c), np.uint32(m * h4 + c), np.uint32(m * h5 + c))
+            signature[p] = min(signature[p], low, np.uint32(m * h6 + c), np.uint32(m * h7 + c))
+
+
 @kernel
 def min_hash(shingles: U64, ends: I64, documents: int, a: U32, b: U32, size: int, block: U32, signatures: U32) -> int:
     """datasketch's affine32 signature of the shingles' upper halves.
@@ -116,9 +155,8 @@ def min_hash(shingles: U64, ends: I64, documents: int, a: U32, b: U32, size: int
     """
     start = 0
     for document in range(documents):
-        end, row = ends[document], document * size
-        for p in range(size):
-            signatures[unsigned(row + p)] = 0xFFFFFFFF
+        end, signature = ends[document], signatures[document * size : (document + 1) * size]
+        signature[:] = 0xFFFFFFFF
         for first in range(start, end, BLOCK):
             count = min(BLOCK, end - first)
             for i in range(count):
@@ -126,17 +164,10 @@ def min_hash(shingles: U64, ends: I64, documents: int, a: U32, b: U32, size: int
             filler = _mix32(np.uint32(shingles[start])) if end - start == 1 else block[0]
             for i in range(count, count + 8):
                 block[i] = filler
-            # Eight shingles to a pass over the permutations, all in uint32, so that the inner loop vectorises.
-            for i in range(0, count, 8):
-                h0, h1, h2, h3 = block[i], block[i + 1], block[i + 2], block[i + 3]
-                h4, h5, h6, h7 = block[i + 4], block[i + 5], block[i + 6], block[i + 7]
-                for p in range(size):
-                    m, c = a[p], b[p]
-                    low = min(np.uint32(m * h0 + c), np.uint32(m * h1 + c), np.uint32(m * h2 + c))
-                    low = min(low, np.uint32(m * h3 + c), np.uint32(m * h4 + c), np.uint32(m * h5 + c))
-                    signatures[unsigned(row + p)] = min(
-                        signatures[unsigned(row + p)], low, np.uint32(m * h6 + c), np.uint32(m * h7 + c)
-                    )
+            many = count // 32 * 32 if count >= LONG else 0  # Whole rounds of the unrolled loop.
+            if many:
+                _lower_by_many(block[:many], a, b, signature)
+            _lower_by_few(block[many : (count + 7) // 8 * 8], a, b, signature)
         start = end
     return 0
 
