@@ -6,7 +6,7 @@ from selectolax.lexbor import LexborHTMLParser
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import TokenizeSettings
 from corpus_cli.stages.audit import restore
-from corpus_cli.stages.report import report
+from corpus_cli.stages.report import findings, report
 from corpus_cli.stages.tokenize import tokenize
 from tests.support import prose, summary
 from tests.twins import brute_force, families, fetched, judge, names, tombstones, true_jaccard
@@ -117,3 +117,11 @@ def test_a_restored_document_counts_as_kept(tmp_path):
 def test_a_corpus_without_duplicates_has_a_report(tmp_path, texts):
     judge(workspace := fetched(tmp_path, [texts]))
     assert page_of(workspace).css_first("h1").text() == f"0 of {len(texts)} documents removed"
+
+
+def test_long_texts_are_read_one_at_a_time_and_give_the_same_page(workspace, page, monkeypatch):
+    asked, read_texts = [], findings.read_texts
+    monkeypatch.setattr(findings, "MAX_HELD", 0)
+    monkeypatch.setattr(findings, "read_texts", lambda *call: asked.append(len(call[-1])) or read_texts(*call))
+    assert page_of(workspace).html == page.html
+    assert set(asked) == {1}

@@ -1,7 +1,7 @@
 """What the report shows. It judges the corpus again at each threshold, so no count is a guess."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,20 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corpus_cli.core.manifest import DedupManifest, DownloadManifest
+from corpus_cli.core.manifest import DedupManifest, DownloadManifest, RawShard
 from corpus_cli.core.shards import current_shards
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.audit import Place, read_texts
 from corpus_cli.stages.dedup import gather_evidence
 from corpus_cli.stages.dedup.contamination import require_same_sets
-from corpus_cli.stages.dedup.judge_kernels import DUPLICATE, KEPT, MILLION, OTHER, OTHER_RECORD, SIMILARITY, STATE
+from corpus_cli.stages.dedup.judge_kernels import DUPLICATE, KEPT, MILLION, OTHER, SIMILARITY, STATE
 from corpus_cli.stages.dedup.signatures import PIECE, Corpus
 from corpus_cli.stages.dedup.verdicts import judge, read_verdicts
 
 THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 SIMILARITY_BINS = 32
 CLUSTERS, PAIRS = 10, 4
+MAX_HELD = 1 << 20  # Bytes. A longer text is read when it is shown, so that two dozen are never held at once.
 
 
 class Pair(NamedTuple):
@@ -48,7 +49,8 @@ class Findings:
     clusters: list[tuple[int, Place]] = field(default_factory=list)
     barely_removed: list[Pair] = field(default_factory=list)
     barely_kept: list[Pair] = field(default_factory=list)
-    texts: dict[Place, str] = field(default_factory=dict)
+    long: set[Place] = field(default_factory=set)
+    text: Callable[[Place], str] = field(init=False)
 
 
 def _verdicts(corpus: Corpus, dedup: DedupManifest, path: Path) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -90,6 +92,15 @@ def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, de
     def shard_of(number: int) -> int:
         return int(np.searchsorted(starts, number, "right")) - 1
 
+    def place(index: int, document: np.void) -> Place:
+        found = Place(download.shards[index], int(document["record"]))
+        if document["bytes"] > MAX_HELD:
+            findings.long.add(found)
+        return found
+
+    def keeper(number: int) -> Place:
+        return place(shard_of(number), corpus.documents(shard_of(number), number, 1)[0])
+
     for index, documents, verdicts in _verdicts(corpus, dedup, path):
         state, similarity = verdicts[:, STATE], verdicts[:, SIMILARITY].astype(np.int64)
         removed = (state != KEPT).astype(int)
@@ -99,14 +110,11 @@ def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, de
         for pairs, wanted, sign in ((findings.barely_removed, DUPLICATE, 1), (findings.barely_kept, KEPT, -1)):
             rows = np.flatnonzero((state == wanted) & (similarity > 0))
             for row in rows[np.argsort(sign * similarity[rows], kind="stable")[:PAIRS]]:
-                keeper = Place(download.shards[shard_of(verdicts[row, OTHER])], int(verdicts[row, OTHER_RECORD]))
-                document = Place(download.shards[index], int(documents["record"][row]))
-                pairs.append(Pair(similarity[row] / MILLION, document, keeper))
+                places = place(index, documents[row]), keeper(int(verdicts[row, OTHER]))
+                pairs.append(Pair(similarity[row] / MILLION, *places))
             pairs.sort(key=lambda pair: pair.similarity, reverse=sign < 0)
             del pairs[PAIRS:]
-    for size, number in _largest_clusters(corpus, dedup, path):
-        record = int(corpus.documents(shard_of(number), number, 1)["record"][0])
-        findings.clusters.append((size, Place(download.shards[shard_of(number)], record)))
+    findings.clusters = [(size, keeper(number)) for size, number in _largest_clusters(corpus, dedup, path)]
 
 
 def collect_findings(
@@ -128,8 +136,13 @@ def collect_findings(
     wanted = defaultdict(set)
     pairs = findings.barely_removed + findings.barely_kept
     for place in [place for _, place in findings.clusters] + [place for pair in pairs for place in pair[1:]]:
-        wanted[place.shard].add(place.record)
-    for shard, records in wanted.items():
+        if place not in findings.long:
+            wanted[place.shard].add(place.record)
+
+    def read(shard: RawShard, records: set[int]) -> dict[Place, str]:
         texts, _ = read_texts(shards[download.shards.index(shard)], records)
-        findings.texts |= {Place(shard, record): text for record, text in texts.items()}
+        return {Place(shard, record): text for record, text in texts.items()}
+
+    held = {place: text for shard, records in wanted.items() for place, text in read(shard, records).items()}
+    findings.text = lambda place: (held if place in held else read(place.shard, {place.record}))[place]
     return findings

@@ -14,7 +14,7 @@ from corpus_cli.stages.diff import Stretch, compare, shorten
 from corpus_cli.stages.report.findings import SIMILARITY_BINS, Findings, Pair
 
 WIDTH, HEIGHT, LEFT, BOTTOM = 520, 200, 52, 24
-CONTEXT, MOST_MARKED, MOST_STRETCHES = 160, 400, 16
+CONTEXT, MAX_MARKED, MAX_STRETCHES = 160, 400, 16
 LOSSES = ("blank", "bad", "duplicates", "contaminated")
 
 
@@ -66,15 +66,15 @@ def _lengths(findings: Findings) -> str:
 
 def _side(stretches: list[Stretch], texts: list[str], place: Place, label: str) -> str:
     parts = []
-    for stretch, text in zip(stretches[:MOST_STRETCHES], texts):
-        shown = escape(shorten(text, CONTEXT if stretch.same else MOST_MARKED))
+    for stretch, text in zip(stretches[:MAX_STRETCHES], texts):
+        shown = escape(shorten(text, CONTEXT if stretch.same else MAX_MARKED))
         parts.append(shown if stretch.same else re.sub(r"\S(.*\S)?", r"<mark>\g<0></mark>", shown))
-    more = " …" * (len(stretches) > MOST_STRETCHES)
+    more = " …" * (len(stretches) > MAX_STRETCHES)
     return f'<div><h4>{escape(str(place))} · {label}</h4><p dir="auto">{"".join(parts)}{more}</p></div>'
 
 
 def _pair(pair: Pair, findings: Findings, width: int, fate: str) -> str:
-    texts = findings.texts[pair.keeper], findings.texts[pair.document]
+    texts = findings.text(pair.keeper), findings.text(pair.document)
     stretches = compare(*texts)
     old = _side(stretches, [stretch.old for stretch in stretches], pair.keeper, "earlier, kept")
     new = _side(stretches, [stretch.new for stretch in stretches], pair.document, fate)
@@ -93,7 +93,7 @@ def render(dedup: DedupManifest, ledger: dict[str, int], findings: Findings) -> 
     ]
     current = list(findings.duplicates_at).index(settings.threshold)
     clusters = [
-        [str(place), f"{size:,}", " ".join(findings.texts[place][:2000].split())[:200]]
+        [str(place), f"{size:,}", " ".join(findings.text(place)[:2000].split())[:200]]
         for size, place in findings.clusters
     ]
     edges = [f"{index / SIMILARITY_BINS:.3g}" for index in range(SIMILARITY_BINS + 1)]
