@@ -17,6 +17,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from corpus_cli.core.errors import CorpusError, UsageError
+    from corpus_cli.core.filter_settings import Filters, FilterSettings
     from corpus_cli.core.settings import DedupSettings, DownloadSettings, Network, ReadSettings, TokenizeSettings
     from corpus_cli.core.tasks import Step
     from corpus_cli.core.workspace import Workspace
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from corpus_cli.stages.dedup import dedup
     from corpus_cli.stages.download import clear_subset, download, list_sources
     from corpus_cli.stages.export import export
+    from corpus_cli.stages.filter import clear_filter, filter
+    from corpus_cli.stages.filter.user_code import Document
     from corpus_cli.stages.prune import prune, unnamed_files
     from corpus_cli.stages.report import report
     from corpus_cli.stages.status import status
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "core.errors": "CorpusError UsageError",
+    "core.filter_settings": "FilterSettings Filters",
     "core.settings": "DedupSettings DownloadSettings Network ReadSettings TokenizeSettings",
     "core.tasks": "Step",
     "core.workspace": "Workspace",
@@ -45,6 +49,8 @@ _MODULES = {
     "stages.dedup": "dedup",
     "stages.download": "clear_subset download list_sources",
     "stages.export": "export",
+    "stages.filter": "clear_filter filter",
+    "stages.filter.user_code": "Document",
     "stages.prune": "prune unnamed_files",
     "stages.report": "report",
     "stages.status": "status",

@@ -12,11 +12,11 @@ from typing import Annotated, Any
 import typer
 
 import corpus_cli
-from corpus_cli.commands import display, download, making, tending
+from corpus_cli.commands import display, download, filter, making, tending
 from corpus_cli.core.errors import CorpusError, UsageError
 
 app = typer.Typer(
-    help="From a list of URLs to token shards: download, dedup, tokenize. Any command can be run again to go on.",
+    help="From a list of URLs to token shards: download, filter, dedup, tokenize. Any command can be run again to go on.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -50,7 +50,7 @@ def _guarded(function: Callable[..., None]) -> Callable[..., None]:
 
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Make a data set": [download.download, making.dedup, making.tokenize, making.build, making.export],
+    "Make a data set": [download.download, filter.filter, making.dedup, making.tokenize, making.build, making.export],
     "Look after it": [tending.status, tending.verify, tending.pin, tending.prune],
     "Look into it": [tending.explain, tending.restore, tending.report],
 }

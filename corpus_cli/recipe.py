@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import UsageError, suggestion
+from corpus_cli.core.filter_settings import Filters, FilterSettings
 from corpus_cli.core.net.urls import scheme_of
 from corpus_cli.core.settings import (
     MIB,
@@ -29,6 +30,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 _KEYS = {
     "download": {"sources", "no_dedup", "limit", "allow_partial", "cache_dir", "resume_only", "refresh"}
     | {*ReadSettings.__struct_fields__, "retries", "timeout", "base_url"},
+    "filter": set(FilterSettings.__struct_fields__),
     "dedup": set(DedupSettings.__struct_fields__),
     "tokenize": set(TokenizeSettings.__struct_fields__),
 }
@@ -54,7 +56,7 @@ def _table(name: str, table: object, keys: set[str]) -> dict[str, Any]:
             raise UsageError(f"[{name}] has no key {typed!r}; {_misplaced(key) or suggestion(typed, flags)}")
         if key in values:
             raise UsageError(f"[{name}] has {typed!r} twice, in two spellings; keep one")
-        if key in ("sources", "decontaminate") and isinstance(value, str):
+        if key in ("sources", "decontaminate", "block_urls", "python", "classifier", "set") and isinstance(value, str):
             value = [value]
         values[key] = parse_size(value) if key in ("memory", "max_record_size") else value
     return values
@@ -85,6 +87,28 @@ def _download(name: str, values: dict[str, Any], folder: Path) -> DownloadSettin
     )
 
 
+def _filter(name: str, table: object, folder: Path) -> FilterSettings:
+    """`set` and `classifier` may be tables, and lists of words may be written as the flags take them."""
+    values = _table(name, table, _KEYS["filter"])
+    for key, value in values.items():
+        if key in ("set", "classifier") and isinstance(value, dict):
+            values[key] = [f"{left}={'off' if right is False else right}" for left, right in value.items()]
+        elif key in ("language", "rules", "stop_words") and isinstance(value, str):
+            values[key] = [part.strip() for part in value.split(",") if part.strip()]
+    settings = _convert(name, values, FilterSettings)
+    models = settings.with_places(lambda place: absolute(place, folder))  # One that is no file is a Hub name.
+    files = settings.with_places(lambda place: _beside(folder, place))
+    return replace(models, block_urls=files.block_urls, python=files.python)
+
+
+def _filters(common: object, subsets: dict[str, Any], folder: Path) -> Filters | None:
+    filters = Filters(None if common is None else _filter("filter", common, folder))
+    for name, table in subsets.items():
+        if isinstance(table, dict) and "filter" in table:
+            filters = filters.for_subset(name, _filter(f"subsets.{name}.filter", table.pop("filter"), folder))
+    return filters if filters.each else None
+
+
 def _subset(name: str, table: object, common: dict[str, Any], folder: Path) -> DownloadSettings:
     """The keys of [download], but for its sources, serve each subset that does not give its own."""
     heading = f"subsets.{name}"
@@ -101,6 +125,7 @@ def _parse(text: str, folder: Path) -> Recipe:
     for name in given.keys() - _KEYS:
         fix = _misplaced(name.replace("-", "_")) or suggestion(name, [*_KEYS, "subsets"])
         raise UsageError(f"{name!r} is no table", fix)
+    filters = _filters(given.get("filter"), subsets, folder)
     tables = {name: _table(name, given.get(name, {}), keys) for name, keys in _KEYS.items()}
     common = tables["download"]
     require(common.get("sources") or subsets, 'it names no sources; add sources = ["urls.txt"] under [download]')
@@ -113,6 +138,7 @@ def _parse(text: str, folder: Path) -> Recipe:
         replace(dedup, decontaminate=tuple(_beside(folder, path) for path in dedup.decontaminate)),
         replace(tokenize, tokenizer=absolute(tokenize.tokenizer, folder)),
         tuple(_subset(name, table, common, folder) for name, table in subsets.items()),
+        filters,
     )
 
 

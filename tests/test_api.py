@@ -23,7 +23,9 @@ def test_the_main_job_runs_from_the_top_level_names(tmp_path):
 @pytest.mark.parametrize("name", [name for name in corpus_cli.__all__ if not name.endswith("Error")])
 def test_every_argument_is_documented(name):
     member = getattr(corpus_cli, name)
-    documented = re.findall(r"^    (\w+): ", inspect.getdoc(member).partition("Args:")[2], re.MULTILINE)
+    documented = re.findall(
+        r"^    (\w+): ", inspect.getdoc(member).partition("Args:")[2].partition("\n\n")[0], re.MULTILINE
+    )
     assert sorted(documented) == sorted(inspect.signature(member).parameters)
 
 

@@ -8,7 +8,7 @@ import pytest
 from resiliparse.parse.lang import detect_fast
 
 from corpus_cli.core.errors import CorpusError, UsageError
-from corpus_cli.stages.dedup.shingles import joined
+from corpus_cli.core.text.utf8 import joined
 from corpus_cli.stages.filter.language import describe_language_model, identify
 from tests.fasttext_models import WORDS, answer, train
 

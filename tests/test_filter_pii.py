@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from corpus_cli.stages.dedup.shingles import joined
+from corpus_cli.core.text.utf8 import joined
 from corpus_cli.stages.filter import pii
 from corpus_cli.stages.filter.pii_kernels import EMAIL, IPV4, IPV6, find_candidates
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from corpus_cli.commands import display, summaries
+from corpus_cli.commands.filter import go_on_to_dedup
 from corpus_cli.commands.flags import (
     DATA,
     Dir,
@@ -18,10 +19,10 @@ from corpus_cli.commands.flags import (
     remembered,
     setting,
 )
-from corpus_cli.core.manifest import DedupManifest
+from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.manifest import FilterManifest
 from corpus_cli.core.settings import (
     DEFAULT_SUBSET,
-    DedupSettings,
     DownloadSettings,
     Network,
     ReadSettings,
@@ -30,6 +31,15 @@ from corpus_cli.core.settings import (
     require,
 )
 from corpus_cli.core.workspace import Workspace
+
+
+def _filters(workspace: Workspace) -> Filters | None:
+    """The lock's, which is refused if it runs code, or else the last ones."""
+    if workspace.lock:
+        from corpus_cli.stages.build import recipe_of
+
+        return recipe_of(workspace.lock).filter
+    return workspace.last_settings(FilterManifest)
 
 
 def download(
@@ -63,7 +73,7 @@ def download(
     ray_address: RayAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Fetch and verify shards, then remove near-duplicates. With no source, take the last ones again."""
+    """Fetch and verify shards, then filter and dedup as last time. With no source, take the last ones again."""
     from corpus_cli.stages import download as stage
 
     require(not (clear and (sources or dry_run or lock)), "--clear goes with --subset NAME, and takes no source")
@@ -82,6 +92,7 @@ def download(
     settings = DownloadSettings(
         tuple(sources or ()), read, dedups, limit, allow_partial, refresh, resume_only, cache, network, subset, base_url
     )
+    filters = _filters(workspace) if dedups and not dry_run else None
     computing, transfers = executors(workspace, executor, ray_address, workers)
     if dry_run:
         with display.progress() as progress:
@@ -98,10 +109,10 @@ def download(
             manifest, fetched = stage.download(workspace, settings, transfers, progress)
         summary = {"shards": len(manifest.shards), "bytes_fetched": fetched, "manifest_sha256": manifest.sha256}
         text = f"Holding {len(manifest.shards):,} verified shards in {workspace.raw}; fetched {format_size(fetched)}."
-        if manifest.dedup:
-            from corpus_cli.stages.dedup import dedup
+        if filters and manifest.dedup:
+            from corpus_cli.stages.filter import filter
 
-            judging = workspace.last_settings(DedupManifest) or DedupSettings()
-            summary["dedup"], more = summaries.dedup_result(dedup(workspace, judging, computing, progress))
+            summary["filter"], more = summaries.filter_result(filter(workspace, filters, computing, progress))
             text += f"\n{more}"
+        text += go_on_to_dedup(workspace, computing, progress, summary)
     display.result(as_json, summary, text)

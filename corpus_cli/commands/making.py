@@ -112,6 +112,9 @@ def tokenize(
 
 def build(
     recipe: Annotated[Path | None, Argument(help="A TOML recipe. Without one, --lock says what to build.")] = None,
+    python: Annotated[
+        list[str] | None, Option(metavar="FILE.py:FUNCTION", help="Allow this function of the lock's filter to run.")
+    ] = None,
     lock: LockFile = None,
     dir: Dir = DATA,
     workers: Workers = None,
@@ -124,10 +127,11 @@ def build(
     from corpus_cli.stages.build import build, recipe_of
 
     workspace = Workspace(dir, lock)
+    require(not (recipe and python), "--python is for a lock alone; a recipe names its own functions")
     if recipe:
         plan = read_recipe(recipe)
     elif workspace.lock:
-        plan = recipe_of(workspace.lock)
+        plan = recipe_of(workspace.lock, python or ())
     else:
         raise UsageError("give a recipe, as in `corpus build configs/demo.toml`, or --lock FILE")
     computing, transfers = executors(workspace, executor, ray_address, workers)

@@ -2,20 +2,33 @@
 
 from typing import TYPE_CHECKING, Any
 
-from corpus_cli.core.manifest import DedupManifest, TokenizeManifest
+from corpus_cli.core.manifest import Manifest
 from corpus_cli.core.settings import format_size
 
 if TYPE_CHECKING:
     from corpus_cli.stages.audit import Explanation
     from corpus_cli.stages.dedup import Deduplicated
+    from corpus_cli.stages.filter import Filtered
     from corpus_cli.stages.status import Status
     from corpus_cli.stages.tokenize import Tokenized
 
 
-def _skipped(manifest: DedupManifest | TokenizeManifest) -> tuple[dict[str, int], str]:
-    counts = {name: sum(getattr(shard.counts, name) for shard in manifest.shards) for name in ("bad", "blank")}
+def _skipped(manifest: Manifest) -> tuple[dict[str, int], str]:
+    counts = {name: sum(getattr(shard.counts, name) for shard in manifest.entries) for name in ("bad", "blank")}
     text = "\nSkipped {bad:,} bad and {blank:,} blank records, listed in manifests/skipped.csv.".format(**counts)
     return counts, text if any(counts.values()) else ""
+
+
+def filter_result(done: "Filtered") -> tuple[dict[str, Any], str]:
+    manifest, (skipped, note), removed = done.manifest, _skipped(done.manifest), sum(done.reasons.values())
+    summary = {"documents": manifest.documents, "kept": manifest.documents - removed, "removed": removed}
+    summary["edited"] = sum(shard.edited for shard in manifest.shards)
+    text = "The filter kept {kept:,} of {documents:,} documents, and removed {removed:,}".format(**summary)
+    text += ", listed in manifests/filtered.csv:" if removed else "."
+    text += "".join(f"\n{count:>14,}  {reason}" for reason, count in done.reasons.items())
+    text += "\nIt edited the text of {edited:,} documents.".format(**summary) * bool(summary["edited"])
+    more = {"reasons": done.reasons, "shards_measured": done.shards_measured, "manifest_sha256": manifest.sha256}
+    return summary | skipped | more, text + note
 
 
 def dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:

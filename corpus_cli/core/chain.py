@@ -18,6 +18,7 @@ from corpus_cli.core.manifest import (
     DEFAULT_SUBSET,
     DedupManifest,
     DownloadManifest,
+    FilterManifest,
     M,
     Manifest,
     Restored,
@@ -26,7 +27,7 @@ from corpus_cli.core.manifest import (
 )
 from corpus_cli.core.unfinished import unfinished_downloads
 
-STAGES: tuple[type[Manifest], ...] = (DownloadManifest, DedupManifest, TokenizeManifest)
+STAGES: tuple[type[Manifest], ...] = (DownloadManifest, FilterManifest, DedupManifest, TokenizeManifest)
 CURRENT, STALE, UNFINISHED, NOT_RUN, OFF = "current", "stale", "unfinished", "not run", "off"
 
 
@@ -69,12 +70,15 @@ class Chain:
     def overrides_sha256(self) -> str | None:
         """Of the overrides that no table of tombstones holds."""
         removed = self.overridden("removed")
-        return fingerprint(removed, []) if removed else None
+        restored = self.overridden("restored") if self.path(FilterManifest).exists() else []
+        return fingerprint(removed, restored) if removed or restored else None
 
     def _own_state(self, kind: type[Manifest], head: Any, download: Any) -> str | None:
         """What a stage's own rule says, whatever its parent."""
         if kind is DownloadManifest and (not head or unfinished_downloads(self.root)):
             return UNFINISHED
+        if kind is FilterManifest and not head:  # Later stages must not take unfiltered text from an interrupted run.
+            return UNFINISHED if self.path(kind, "unfinished").exists() else OFF
         if kind is DedupManifest and not head and download and not download.dedup:
             return OFF
         if kind is DedupManifest and head and head.restored != self.overridden("restored"):
@@ -129,6 +133,9 @@ class Chain:
             back = ", or run it with no source to go back to the last that finished" * self.path(kind).exists()
             problem = f"the last download into {self.root}{which} did not finish"
             raise CorpusError(problem, f"run that `corpus download` again{back}")
+        if kind is FilterManifest and self.states[kind] == UNFINISHED:
+            fix = "run that `corpus filter` again, or do without it by `corpus filter --clear`"
+            raise CorpusError(f"the first filter of {self.root} did not finish", fix)
         if self.last(kind) and self.states[kind] != CURRENT:
             problem = f"{self.path(kind)} is stale, as what it was made from has changed since"
             raise CorpusError(problem, f"run `corpus {kind.stage}`")

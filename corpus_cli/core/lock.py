@@ -9,9 +9,11 @@ from msgspec.structs import asdict, replace
 
 from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import write_json
+from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest import (
     DedupManifest,
     DownloadManifest,
+    FilterManifest,
     Manifest,
     Restored,
     Subset,
@@ -45,6 +47,8 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
     manifests: dict[str, str]
     download: ReadSettings
     subsets: list[Subset] = field(default_factory=list)
+    filter: Filters | None = None
+    filter_steps: Filters | None = None  # With hashes in place of the files and models.
     dedup: DedupSettings | None
     tokenize: TokenizeSettings
     tokenizer_sha256: str
@@ -69,12 +73,26 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
     def check_settings(self, stage: str, settings: Settings | None) -> None:
         """Refuse settings that cannot give the locked manifest. None stands for a stage that is left out."""
         locked = getattr(self, stage)
+        if isinstance(settings, Filters) and locked:
+            return  # Its files count by their content, so `check_steps` judges it.
         if settings and locked:
             shaping = {name: value for name, value in asdict(settings).items() if name not in CIRCUMSTANCES}
             other = [name for name, value in shaping.items() if value != getattr(locked, name)]
             _refuse(stage, [f"{name} is {shaping[name]!r}, not {getattr(locked, name)!r}" for name in other])
         elif settings or locked:
             _refuse(stage, [f"the lock was made {'with' if locked else 'without'} {stage}"])
+
+    def check_steps(self, steps: Filters) -> None:
+        """Refuse a filter whose steps, lists, models or code are not the locked ones."""
+        self.check_settings("filter", steps)
+        locked, differences = self.filter_steps or Filters(), []
+        for subset in self.reads:
+            ours, its = asdict(steps.of(subset)), asdict(locked.of(subset))
+            whose = f" for {subset}" * (len(self.reads) > 1)
+            differences += [
+                f"{name}{whose} is {ours[name]!r}, not {its[name]!r}" for name in ours if ours[name] != its[name]
+            ]
+        _refuse("filter", differences)
 
     def _differences(self, manifest: Manifest) -> list[str]:
         differences = []
@@ -85,6 +103,8 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
             differences += [f"{ours.source} has other content" for ours, its in pairs if ours.sha256 != its.sha256]
             if manifest.subsets != self.subsets:
                 differences.append("the subsets, or the flags that they are read with, are others")
+        elif isinstance(manifest, FilterManifest):
+            self.check_steps(manifest.steps)
         elif isinstance(manifest, DedupManifest) and manifest.restored != self.restored:
             differences.append("other documents are restored")
         elif isinstance(manifest, TokenizeManifest) and manifest.vocabulary.sha256 != self.tokenizer_sha256:
@@ -102,6 +122,7 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
         return replace(
             self,
+            filter=self.filter and self.filter.mapped(lambda settings: settings.with_places(move)),
             dedup=self.dedup and replace(self.dedup, decontaminate=tuple(map(move, self.dedup.decontaminate))),
             tokenize=replace(self.tokenize, tokenizer=move(self.tokenize.tokenizer)),
             shards=[replace(shard, source=move(shard.source)) for shard in self.shards],

@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from corpus_cli.core.chain import STAGES, Chain
-from corpus_cli.core.errors import CorpusError, as_flag
 from corpus_cli.core.files import sha256_of
-from corpus_cli.core.manifest import Counts, DownloadManifest, Manifest, RawShard, Table
+from corpus_cli.core.manifest import Counts, DownloadManifest, Manifest, RawShard, Stored, Table
+from corpus_cli.core.manifest.filter import Edits
 from corpus_cli.core.overrides import KINDS
-from corpus_cli.core.settings import DEFAULT_SUBSET, ReadSettings
+from corpus_cli.core.passes import Pass, Unquote
+from corpus_cli.core.settings import ReadSettings
 from corpus_cli.core.tables import changed, record_of, rows_of
 from corpus_cli.core.text import documents
-from corpus_cli.core.text.documents import Batch, Reader
-from corpus_cli.core.text.records import Request, Utf8
 
 READER_VERSION = documents.VERSION
 
@@ -30,6 +29,8 @@ class Shard:
     raw: RawShard
     read: ReadSettings
     counts: Counts | None = None  # Of the first pass over it, if there was one. Every later pass must agree.
+    edits: Edits | None = None
+    measures: Stored | None = None  # The filter's Parquet file.
     tables: tuple[Table, ...] = ()
     restored: tuple[int, ...] = ()  # Records that stay whatever the tables say.
     removed: tuple[int, ...] = ()  # Records that go whatever the tables say.
@@ -37,7 +38,7 @@ class Shard:
     @property
     def identity(self) -> tuple[Any, ...]:
         """All that the texts depend on, for the key of a task that reads them. Removals are not part of it."""
-        return self.raw.sha256, self.read
+        return self.raw.sha256, self.read, *([self.edits.content] if self.edits else [])
 
     def unjudged(self) -> "Shard":
         """The same with no document removed."""
@@ -53,61 +54,30 @@ class Shard:
         records = heapq.merge((record for record in self.tombstoned() if record not in restored), self.removed)
         return (record for record, _ in groupby(records))
 
-    def check(self) -> None:
-        """Refuse a file whose bytes are not those that the manifest vouches for."""
-        if sha256_of(self.root / self.raw.path) != self.raw.sha256:
+    def original(self) -> "Shard":
+        """The shard as it came: with no document removed or edited."""
+        return replace(self.unjudged(), edits=None)
+
+    def check(self, whole: bool = True) -> None:
+        """Refuse a file whose bytes are not those that a manifest vouches for. `whole` is as for `documents`."""
+        if self.edits and not self.edits.file.is_intact(self.root):
+            raise changed(self.root / self.edits.file.path, "filter", f"the edited text of {self.raw.name}")
+        needs_raw = whole or not (self.edits and self.edits.is_complete)
+        if needs_raw and sha256_of(self.root / self.raw.path) != self.raw.sha256:
             raise changed(self.root / self.raw.path, "download", f"shard {self.raw.name}")
 
     def documents(
         self,
         whole: bool = False,
-        unquote: Callable[[list[Any]], Utf8 | None] | None = None,
+        unquote: Unquote | None = None,
         skipped: Callable[[int, str], object] = lambda *_: None,
-    ) -> "Pass":
+    ) -> Pass:
         """One pass over the current documents. The caller has called `check`.
 
         `whole` asks for their fields too. With `unquote`, a batch may hold `utf8` in place of `texts`. `skipped` is
-        told of each record that is no document.
+        told of each record that is no document, if the raw shard is read.
         """
-        return Pass(self, Reader(Request(self.raw.source, self.read, whole, unquote, self.gone()), skipped))
-
-
-class Pass:
-    """Batches of documents, none of them empty. Once they have all been taken, `counts` is that of the whole shard."""
-
-    def __init__(self, shard: Shard, reader: Reader) -> None:
-        self._shard, self._reader = shard, reader
-
-    @property
-    def counts(self) -> Counts:
-        return self._reader.counts
-
-    def _raw_batches(self) -> Iterator[Batch]:
-        raw = self._shard.raw
-        try:
-            yield from self._reader.read(self._shard.root / raw.path)
-        except CorpusError as error:  # Whichever command met it, the flags that mend it are download's.
-            subset = f" --subset {raw.subset}" * (raw.subset != DEFAULT_SUBSET)
-            raise error.worded(lambda *flag: f"corpus download{subset} {as_flag(*flag)}") from None
-
-    def __iter__(self) -> Iterator[Batch]:
-        shard, gone = self._shard, self._shard.gone()
-        following = next(gone, None)
-        for batch in self._raw_batches():
-            dropped = set()
-            while following is not None and following <= batch.numbers[-1]:
-                dropped.add(following)
-                following = next(gone, None)
-            if dropped:
-                batch = batch.take([i for i, number in enumerate(batch.numbers) if number not in dropped])
-            if batch.numbers:
-                yield batch
-        if shard.counts not in (None, self.counts) or following is not None:
-            stage = shard.tables[0].stage if shard.tables else "dedup"
-            raise CorpusError(
-                f"{shard.raw.source} does not read as it did for {stage}",
-                f"delete {stage}/ and manifests/{stage}.json in {shard.root}, and run `corpus {stage}`",
-            )
+        return Pass(self, whole, unquote, skipped)
 
 
 def shards_after(chain: Chain, manifests: list[Manifest], overridden: bool) -> list[Shard]:

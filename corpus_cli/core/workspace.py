@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from corpus_cli.core import manifest as manifests
 from corpus_cli.core import overrides
 from corpus_cli.core.chain import Chain
@@ -33,6 +35,7 @@ class Workspace:
         self.dedup = self.root / "dedup"
         self.tokens = self.root / "tokens"
         self.manifests = self.root / "manifests"
+        self.filtered = self.manifests / "filtered.csv"
         self.scratch = self.dedup / "scratch"
         self.listings = self.root / "listings"
         self._writing = False
@@ -133,6 +136,13 @@ class Workspace:
         if not isinstance(manifest, DownloadManifest):  # Its marker lists subsets, which finish one by one.
             chain.path(type(manifest), "unfinished").unlink(missing_ok=True)
         return manifest
+
+    def set_dedup(self, is_on: bool) -> None:
+        """Say whether `tokenize` waits for dedup. It changes no manifest's `sha256`."""
+        if not is_on:
+            self.set_dedup_aside()
+        if (download := self.downloaded()).dedup != is_on:
+            self.publish(replace(download, dedup=is_on))
 
     def set_dedup_aside(self) -> None:
         """After --no-dedup, the last verdicts are kept for their settings alone."""

@@ -116,6 +116,8 @@ class Processes:
         workers: Tasks at a time. By default the usable cores.
     """
 
+    forks = True  # So its tasks cannot use CUDA.
+
     def __init__(self, workers: int | None = None) -> None:
         self.workers = usable_cores() if workers is None else workers
         require(self.workers > 0, "--workers must be at least 1")

@@ -1,6 +1,14 @@
 """Run every stage that is not current."""
 
+import os
+import shlex
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
 from corpus_cli.core.chain import STAGES
+from corpus_cli.core.errors import UsageError
+from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.lock import Lock
 from corpus_cli.core.settings import DedupSettings, DownloadSettings
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
@@ -11,14 +19,28 @@ from corpus_cli.stages.tokenize import Tokenized
 __all__ = ["Recipe", "build", "recipe_of"]
 
 
-def recipe_of(lock: Lock) -> Recipe:
+def recipe_of(lock: Lock, python: Sequence[str] = ()) -> Recipe:
     """The recipe that rebuilds a lock's data set, in a workspace that has this lock.
 
     Args:
         lock: The `lock` of a `Workspace`.
+        python: The functions that its filter may run, each as "FILE.py:FUNCTION". A lock runs no others.
     """
     fetch = DownloadSettings(read=lock.download, dedup=lock.dedup is not None)
-    return Recipe(fetch, lock.dedup or DedupSettings(), lock.tokenize)
+    filters = lock.filter and lock.filter.mapped(lambda settings: _with_named_code(settings, python))
+    return Recipe(fetch, lock.dedup or DedupSettings(), lock.tokenize, filter=filters)
+
+
+def _with_named_code(settings: FilterSettings, python: Sequence[str]) -> FilterSettings:
+    """The user's own copy of each locked function: at the same place, or else the only one of that name."""
+    named, chosen = FilterSettings(python=tuple(python)).with_places(os.path.abspath).python, []
+    for locked in settings.python:
+        alike = [typed for typed in named if typed.rpartition(":")[2] == locked.rpartition(":")[2]]
+        if locked not in named and len(alike) != 1:
+            fix = f"read that file, then allow it with `corpus build --lock FILE --python {shlex.quote(locked)}`"
+            raise UsageError(f"the lock's filter runs the code in {locked}, which you have not named", fix)
+        chosen.append(locked if locked in named else alike[0])
+    return replace(settings, python=tuple(chosen))
 
 
 def build(

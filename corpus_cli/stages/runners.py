@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from corpus_cli.core.chain import Chain
+from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest import Manifest
 from corpus_cli.core.settings import DedupSettings, DownloadSettings, ReadSettings, Settings, TokenizeSettings
 from corpus_cli.core.tasks import Executor, Progress
@@ -24,12 +25,14 @@ class Recipe(Struct, frozen=True):
         dedup: How duplicates are judged.
         tokenize: The tokenizer and the validation split.
         subsets: The named subsets, in order. With any, `download` needs no sources.
+        filter: The `Filters`, or None for none.
     """
 
     download: DownloadSettings = DownloadSettings()
     dedup: DedupSettings = DedupSettings()
     tokenize: TokenizeSettings = TokenizeSettings()
     subsets: tuple[DownloadSettings, ...] = ()
+    filter: Filters | None = None
 
     @property
     def default_read(self) -> ReadSettings:

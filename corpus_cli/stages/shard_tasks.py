@@ -47,14 +47,14 @@ def _run(task: ShardTask[R], item: tuple[Shard, Any]) -> tuple[R, bool]:
     path = task.receipt_path(shard)
 
     def make() -> R:
-        shard.check()
+        shard.check(whole=False)
         return task.make(shard, path)
 
     is_intact, vouched = partial(task.is_intact, shard.root), entry and partial(task.agrees, entry=entry)
     receipt, is_new = cached(path, task.receipt, make, is_intact, vouched)
     if not is_new:
         if task.checks_when_reused:
-            shard.check()
+            shard.check(whole=False)
         advance(shard.raw.raw_bytes)
     return receipt, is_new
 
@@ -70,7 +70,7 @@ def run_on_shards(
 
 
 def _check(shard: Shard) -> None:
-    shard.check()
+    shard.check(whole=False)
     advance(shard.raw.raw_bytes)
 
 

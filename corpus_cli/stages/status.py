@@ -32,6 +32,8 @@ def status(workspace: Workspace) -> Status:
         )
     chain, stages = workspace.chain(), {}
     for kind, state in chain.states.items():
+        if state == OFF and not kind.is_shown_when_off:
+            continue
         last = chain.last(kind)
         stages[kind.stage] = Stage(state, last.sha256 if last and state in (CURRENT, STALE) else None)
     waiting = next((kind for kind, state in chain.states.items() if state not in (CURRENT, OFF)), None)

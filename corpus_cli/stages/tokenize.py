@@ -37,11 +37,6 @@ class _Receipt(Struct, frozen=True):
     skipped: Stored
 
 
-def is_validation(text: str, fraction: float) -> bool:
-    """By the text alone, so that a document stays on its side whatever else changes."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big") < fraction * 2**64
-
-
 @dataclass(frozen=True)
 class _Tokenizing(ShardTask[_Receipt]):
     step, receipt = "tokenize", _Receipt
@@ -66,9 +61,9 @@ class _Tokenizing(ShardTask[_Receipt]):
         with ExitStack() as stack:
             writers = [stack.enter_context(token_files.token_writer(path, self.vocabulary)) for path in paths]
             skipped = stack.enter_context(stored_file(shard.root, receipt_path.with_suffix(".skipped")))
-            for numbers, texts, *_ in (documents := shard.documents(skipped=skip_writer(skipped))):
-                ids = encode(texts, numbers)
-                sides = [is_validation(text, fraction) for text in texts] if fraction else [False] * len(texts)
+            for batch in (documents := shard.documents(skipped=skip_writer(skipped))):
+                ids, numbers = encode(batch.texts, batch.numbers), batch.numbers
+                sides = batch.are_held_out(fraction) if fraction else [False] * len(ids)
                 for side, writer in enumerate(writers):
                     chosen = [held_out == side for held_out in sides]
                     writer.add(list(compress(ids, chosen)), list(compress(numbers, chosen)))

@@ -87,9 +87,9 @@ def pin(workspace: Workspace, path: str | Path) -> lock.Lock:
             raise CorpusError(f"{path} exists and is not a lock", "choose another name, or delete it") from None
     manifests = chain.current()
     fields: dict[str, Any] = {kind.stage: None for kind in STAGES}
+    fields["version"] = max(manifest.version for manifest in manifests)
     fields |= {name: value for manifest in manifests for name, value in manifest.pinned().items()}
     fields |= {kind: chain.overridden(kind) for kind in overrides.KINDS}
     fields["manifests"] = {manifest.stage: manifest.sha256 for manifest in manifests}
-    fields["version"] = max(manifest.version for manifest in manifests)
     lock.write_lock(path, pinned := msgspec.convert(msgspec.to_builtins(fields), lock.Lock))
     return pinned

@@ -20,6 +20,7 @@ from corpus_cli.core.manifest.base import (
 )
 from corpus_cli.core.manifest.dedup import DedupManifest, JudgedShard
 from corpus_cli.core.manifest.download import DownloadManifest, Subset
+from corpus_cli.core.manifest.filter import FilteredShard, FilterManifest
 from corpus_cli.core.manifest.tokenize import TokenizeManifest, TokenShard
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "Counts",
     "DedupManifest",
     "DownloadManifest",
+    "FilterManifest",
+    "FilteredShard",
     "JudgedShard",
     "Layout",
     "M",

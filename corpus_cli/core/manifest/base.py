@@ -137,6 +137,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     """Each kind also has `settings`, and `shards`: one entry for each raw shard, with its lines of the `ledger()`."""
 
     stage: ClassVar[str]
+    is_shown_when_off: ClassVar[bool] = True
     circumstances: ClassVar[frozenset[str]] = CIRCUMSTANCES
     version: int = always(1)
     sha256: str = always("")
@@ -209,7 +210,7 @@ def load(path: Path, kind: type[M]) -> M:
         check_version(path, fields.get("version"), VERSION)
         if fields.get("checksum") == _checksum(fields) and fields.get("sha256") == _name(kind, fields):
             return msgspec.convert(fields, kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
         pass
     raise CorpusError(
         f"{path} was edited or is damaged: it does not match its own hash. "

@@ -66,6 +66,7 @@ def hub_client(name: str, kind: str = "tokenizer") -> Iterator[dict[str, Any]]:
     repo, _, revision = name.partition("@")
     were_off = utils.are_progress_bars_disabled()
     utils.disable_progress_bars()
+    utils.tqdm.monitor_interval = 0  # Its watching thread would outlive the download, and keep workers from forking.
     try:
         with _same_authorities():
             yield {"repo_id": repo, "revision": revision or None, "token": None if http.hub_token() else False}

@@ -20,7 +20,7 @@ from corpus_cli.core.settings import Network
 from corpus_cli.core.tasks import Progress, silent
 from corpus_cli.core.text.detect import is_bystander
 
-_OUTPUTS = {"raw", "dedup", "tokens", "manifests", "listings", "export", "report.html"}  # Of a workspace.
+_OUTPUTS = {"raw", "filter", "dedup", "tokens", "manifests", "listings", "export", "report.html"}  # Of a workspace.
 
 
 def _walk(path: str) -> Iterator[str]:

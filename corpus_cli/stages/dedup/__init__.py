@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.buckets import find_buckets
 from corpus_cli.stages.dedup.contamination import Screen, evaluation_sets, screen_shards
 from corpus_cli.stages.dedup.exact import collect_sets
+from corpus_cli.stages.dedup.narrowing import without_filtered
 from corpus_cli.stages.dedup.shingles import preload_signing
 from corpus_cli.stages.dedup.signatures import Signing, sign_shards
 from corpus_cli.stages.dedup.tombstones import write_tombstones
@@ -45,6 +46,7 @@ def gather_evidence(
         sets = evaluation_sets(settings)
         screening = screen_shards(workspace, shards, sets, settings.decontaminate_width, executor, progress)
         corpus, signed = sign_shards(workspace, shards, settings, executor, progress)
+        corpus, screening = without_filtered(corpus, screening, shards, executor)
         buckets = find_buckets(corpus, settings, executor, progress)
         shingles = None
         if settings.exact:
@@ -97,12 +99,12 @@ def dedup(
     """
     settings = replace(settings, decontaminate=tuple(dict.fromkeys(map(os.path.abspath, settings.decontaminate))))
     with workspace.continuing() as chain:
-        shards, parent = current_shards(chain, DedupManifest), chain.before(DedupManifest)[-1].sha256
+        shards, parent = current_shards(chain, DedupManifest), chain.before(DedupManifest)[-1]
         sets, restored, last = evaluation_sets(settings), _restored(chain, progress), chain.last(DedupManifest)
         _advise_on_bands(settings, progress)
         if (
             last
-            and _has_verdicts(last, parent, settings, sets)
+            and _has_verdicts(last, parent.sha256, settings, sets)
             and last.restored == restored
             and intact(workspace.root, last.tombstones, last.skipped)
         ):
@@ -116,14 +118,15 @@ def dedup(
             tick = ticker(progress, "judge", evidence.buckets.documents, "documents")
             [verdicts] = executor.map(partial(judge, evidence, settings.memory), [settings.threshold], tick)
             lists = [(shard.raw.name, its.skipped) for shard, its in zip(shards, evidence.corpus.shards)]
+            listed = getattr(parent, "skipped", None)  # By the first stage that read the shards.
             # Both tables take their names only once the lock, if there is one, has accepted the manifest.
             with (
                 stored_file(workspace.root, workspace.manifests / "tombstones.csv") as tombstones,
-                write_skipped(workspace.root, lists) as skipped,
+                nullcontext(listed) if listed else write_skipped(workspace.root, lists) as skipped,
             ):
                 judged = write_tombstones(tombstones, shards, evidence, verdicts, restored)
                 manifest = DedupManifest(
-                    parent=parent,
+                    parent=parent.sha256,
                     settings=settings,
                     evaluation_sets=sets,
                     restored=restored,

@@ -40,7 +40,7 @@ def _add_sets(sets: SpillWriter, texts: list[str], shares: np.ndarray, width: in
 
 def _write_sets(folder: Path, width: int, task: tuple[int, Shard]) -> None:
     start, shard = task
-    shard.check()
+    shard.check(whole=False)
     with write_spill(folder / f"sets-{start}") as sets, write_spill(folder / f"sizes-{start}") as sizes:
         for batch in shard.documents():
             shares = read_spill(folder / "shares", bool, start, len(batch.texts))
@@ -60,7 +60,7 @@ def collect_sets(
         for run in buckets.runs:
             shares.write(buckets.heads(run).max(axis=1) > 0)
     preload(seal)
-    tasks = [task for task, signed in zip(zip(corpus.starts, shards), corpus.shards) if signed.counts.documents]
+    tasks = [(start, shard) for start, stop, shard in zip(corpus.starts, corpus.starts[1:], shards) if start < stop]
     tick = ticker(progress, "confirm", sum(shard.raw.raw_bytes for _, shard in tasks))
     executor.map(partial(_write_sets, folder, width), tasks, tick)
 

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from corpus_cli.core.text.records import Utf8
+from corpus_cli.core.text.utf8 import joined
 from corpus_cli.stages.dedup import json_kernels, text_kernels
 from corpus_cli.stages.kernels import preload
 
@@ -69,13 +70,6 @@ def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
     text, ends = np.empty_like(source), np.empty(len(values), np.int64)
     size = json_kernels.unquote(source, len(values), _ESCAPES, text, ends)
     return Utf8(text[:size], ends) if size >= 0 else None
-
-
-def joined(texts: list[bytes]) -> Utf8:
-    """`texts` must be valid UTF-8."""
-    return Utf8(
-        np.frombuffer(bytearray().join(texts), np.uint8), np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
-    )
 
 
 def words_of(texts: list[bytes] | Utf8) -> Hashes:

@@ -17,8 +17,9 @@ from corpus_cli.core.settings import DedupSettings
 from corpus_cli.core.shards import READER_VERSION, Shard
 from corpus_cli.core.tables import intact, skip_writer, stored_file
 from corpus_cli.core.tasks import Executor, Progress
+from corpus_cli.core.text.utf8 import encoded
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.dedup.shingles import joined, shingles_of, signatures_of, unquote, words_of
+from corpus_cli.stages.dedup.shingles import shingles_of, signatures_of, unquote, words_of
 from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
 VERSION = 1
@@ -51,7 +52,7 @@ class Signing(ShardTask[SignedShard]):
             stored_file(shard.root, receipt_path.with_suffix(".skipped")) as skipped,
         ):
             for batch in (documents := shard.unjudged().documents(unquote=unquote, skipped=skip_writer(skipped))):
-                texts = batch.utf8 or joined(list(map(str.encode, batch.texts)))
+                texts = batch.utf8 or encoded(batch.texts)
                 batch.texts.clear()  # A document of 100 MB is not held twice while it is hashed.
                 with room_for_utf8(shard.raw.name, batch.numbers, texts.ends, MEMORY_PER_BYTE):
                     signatures.write(

@@ -64,10 +64,12 @@ class Document:
             document.text = document.text.replace("Read more", "")
             document.columns["questions"] = document.text.count("?")
 
-    Attributes:
+    Args:
         name: `SHARD:RECORD`, as `corpus show` takes it.
         text: The text as earlier steps left it. Assign it to edit the document.
         fields: The record's fields, to read.
+
+    Attributes:
         columns: Values to store for `--where` and `corpus stats`: bool, int, float, str or None.
         reason: Why the document is dropped, or None.
 

@@ -1,0 +1,104 @@
+"""`corpus filter`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from corpus_cli.commands import display, summaries
+from corpus_cli.commands.flags import DATA, Dir, ExecutorName, Json, RayAddress, Workers, executors, remembered
+from corpus_cli.core.filter_settings import FilterSettings
+from corpus_cli.core.manifest import DedupManifest
+from corpus_cli.core.settings import DedupSettings, require
+from corpus_cli.core.tasks import Executor, Progress
+from corpus_cli.core.workspace import Workspace
+
+Several = list[str] | None
+
+
+def go_on_to_dedup(workspace: Workspace, executor: Executor, progress: Progress, summary: dict[str, Any]) -> str:
+    """Run dedup with its last settings, unless it is off. Its result joins the summary, and its text is returned."""
+    if not workspace.downloaded().dedup:
+        return ""
+    from corpus_cli.stages.dedup import dedup
+
+    settings = workspace.last_settings(DedupManifest) or DedupSettings()
+    summary["dedup"], text = summaries.dedup_result(dedup(workspace, settings, executor, progress))
+    return f"\n{text}"
+
+
+def _listed(values: Several, separator: str | None = None) -> tuple[str, ...] | None:
+    """None where the flag is not given, so that the last value stays. An empty one turns the step off."""
+    if not values:
+        return None
+    parts = (part.strip() for value in values for part in (value.split(separator) if separator else [value]))
+    return tuple(dict.fromkeys(part for part in parts if part))
+
+
+def _limits(last: FilterSettings, given: Several, rules: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """Each --set joins the earlier ones. Those of rule sets that are no longer chosen go."""
+    from corpus_cli.stages.filter.rules.table import LINE_RULES, RULES, SETS
+
+    if not given and rules is None:
+        return None
+    families = {family for name in (last.rules if rules is None else rules) for family in SETS.get(name, ())}
+    owners = {rule.name: rule.set for rule in RULES} | dict.fromkeys(LINE_RULES, "c4")
+    kept = [typed for typed in last.set if owners.get(typed.partition("=")[0].strip()) in (None, *families)]
+    limits = {typed.partition("=")[0].strip(): typed for typed in (*kept * (given != [""]), *(_listed(given) or ()))}
+    merged = tuple(typed for typed in limits.values() if typed.partition("=")[2].strip() != "default")
+    return merged if given or merged != last.set else None
+
+
+def filter(
+    block_urls: Annotated[Several, Option(metavar="FILE", help="Domains, hosts or URL prefixes to remove.")] = None,
+    normalize: Annotated[str | None, Option(metavar="nfc", help="Bring the text to this Unicode form.")] = None,
+    language: Annotated[Several, Option(metavar="en,de", help="The languages to keep; any only adds columns.")] = None,
+    language_model: Annotated[
+        str | None, Option(metavar="MODEL", help="A fastText file or Hub name.", show_default="the bundled one")
+    ] = None,
+    rules: Annotated[Several, Option(metavar="SETS", help="gopher, c4, or fineweb for all of FineWeb's.")] = None,
+    set: Annotated[Several, Option(metavar="RULE=VALUE", help="A rule's limit, off, or default. Repeatable.")] = None,
+    stop_words: Annotated[Several, Option(metavar="WORDS", help="Gopher's, with commas between.")] = None,
+    python: Annotated[Several, Option(metavar="FILE.py:FUNCTION", help="Your own step. Repeatable.")] = None,
+    classifier: Annotated[Several, Option(metavar="NAME=MODEL", help="Add a model's score. Repeatable.")] = None,
+    where: Annotated[str | None, Option(metavar="SQL", help="Keep what this DuckDB condition accepts.")] = None,
+    mask_pii: Annotated[bool | None, Option(help="Replace e-mail addresses and public IP addresses.")] = None,
+    subset: Annotated[str | None, Option(help="Give this subset steps of its own.")] = None,
+    clear: Annotated[bool, Option("--clear", help="Forget the last steps: all, or those of --subset.")] = False,
+    no_dedup: Annotated[bool, Option("--no-dedup", help="Do without dedup; tokenize takes all that is kept.")] = False,
+    dir: Dir = DATA,
+    workers: Workers = None,
+    executor: ExecutorName = "local",
+    ray_address: RayAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Remove and edit documents by rules, then dedup. A step that is not given stays as it was; '' turns one off."""
+    from corpus_cli.stages import filter as stage
+
+    workspace = Workspace(dir)
+    workspace.downloaded().check_subset(subset)
+    filters = stage.last_filters(workspace)
+    if clear:
+        filters = filters.for_subset(subset, None) if subset else type(filters)()
+    last, sets = filters.own(subset), _listed(rules, ",")
+    flags: dict[str, Any] = {
+        **{"block_urls": _listed(block_urls), "normalize": normalize, "language": _listed(language, ",")},
+        **{"language_model": language_model, "rules": sets, "set": _limits(last or FilterSettings(), set, sets)},
+        **{"stop_words": _listed(stop_words, ","), "python": _listed(python), "classifier": _listed(classifier)},
+        **{"where": where, "mask_pii": mask_pii},
+    }
+    if last or any(value is not None for value in flags.values()):
+        filters = filters.for_subset(subset, remembered(last, FilterSettings(), **flags))
+    elif subset and filters.common:
+        display.tell(f"{subset} has no steps of its own, so the common ones serve it; --rules '' would give it none.")
+    require(filters.each or clear, "name a step, as in `corpus filter --rules fineweb`; see `corpus filter --help`")
+    computing, _ = executors(workspace, executor, ray_address, workers)
+    with display.progress() as progress, workspace.writing():
+        if filters.each:
+            summary, text = summaries.filter_result(stage.filter(workspace, filters, computing, progress))
+            workspace.set_dedup(not no_dedup)
+        else:
+            stage.clear_filter(workspace)
+            workspace.set_dedup(workspace.downloaded().dedup and not no_dedup)
+            summary, text = {"cleared": True}, "There is no filter now."
+        text += go_on_to_dedup(workspace, computing, progress, summary)
+    display.result(as_json, summary, text)

@@ -1,0 +1,68 @@
+"""What `filter` made: each document's measures, the text that it edited, and a tombstone for each that it removed."""
+
+from typing import Any, ClassVar
+
+from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.manifest.base import Counts, Manifest, Record, Slice, Stored, Table, Vouched
+
+
+class Edits(Record, frozen=True):
+    """A shard's edited texts. `content` hashes them apart from how they are batched and compressed."""
+
+    file: Stored
+    content: str
+    is_complete: bool  # Whether it holds every document, so that the raw shard is needed only for the fields.
+
+
+class FilteredShard(Record, frozen=True):
+    name: str
+    source: str
+    counts: Counts
+    edited: int
+    reasons: dict[str, int]
+    tombstones: Slice
+    measures: Stored
+    edits: Edits | None
+
+    @property
+    def removed(self) -> int:
+        return sum(self.reasons.values())
+
+    def ledger(self) -> dict[str, int]:
+        return self.counts.ledger() | {"filtered": self.removed}
+
+
+class FilterManifest(Manifest, frozen=True, kw_only=True):
+    stage: ClassVar[str] = "filter"
+    is_shown_when_off: ClassVar[bool] = False
+    settings: Filters  # With absolute paths, and Hub models pinned to their commits.
+    steps: Filters  # What each subset went through, with the hash of each file and model in place of its name.
+    tombstones: Stored
+    skipped: Stored
+    shards: list[FilteredShard]
+
+    @classmethod
+    def identity(cls, fields: dict[str, Any]) -> Any:
+        """The steps and what came of them. Parquet and zstd bytes differ between libraries, so they do not count."""
+        shards = [
+            [shard["name"], shard["counts"], shard["reasons"], shard["edits"] and shard["edits"]["content"]]
+            for shard in fields["shards"]
+        ]
+        tables = [fields["tombstones"]["sha256"], fields["skipped"]["sha256"]]
+        return [fields["version"], fields["parent"], fields["steps"], tables, shards]
+
+    @property
+    def documents(self) -> int:
+        return sum(shard.counts.documents for shard in self.shards)
+
+    def vouched(self) -> list[Vouched]:
+        texts = [shard.edits.file for shard in self.shards if shard.edits]
+        return [self.tombstones, self.skipped, *(shard.measures for shard in self.shards), *texts]
+
+    def pinned(self) -> dict[str, Any]:
+        return {"filter": self.settings, "filter_steps": self.steps, "version": 2}
+
+    def applied(self, index: int) -> dict[str, Any]:
+        shard = self.shards[index]
+        table = Table(self.stage, self.tombstones.path, shard.tombstones)
+        return {"counts": shard.counts, "edits": shard.edits, "measures": shard.measures, "tables": (table,)}

@@ -1,0 +1,130 @@
+"""One pass over a shard's current documents: the raw ones, with edits applied and removed ones left out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from corpus_cli.core.edits import Block, draws_of, read_blocks
+from corpus_cli.core.errors import CorpusError, as_flag
+from corpus_cli.core.manifest import Counts
+from corpus_cli.core.settings import DEFAULT_SUBSET
+from corpus_cli.core.tasks import advance
+from corpus_cli.core.text import utf8
+from corpus_cli.core.text.documents import Reader
+from corpus_cli.core.text.records import Fields, Request, Utf8
+
+if TYPE_CHECKING:
+    from corpus_cli.core.shards import Shard
+
+Unquote = Callable[[list[Any]], Utf8 | None]
+
+
+class Documents(NamedTuple):
+    """About a megabyte of documents, with their record numbers."""
+
+    numbers: Sequence[int]
+    texts: list[str]
+    fields: Sequence[Fields] | None = None
+    utf8: Utf8 | None = None  # In place of `texts`, only if the pass was given `unquote`.
+    draws: np.ndarray | None = None  # Of the texts as they came, where these are no longer those.
+
+    def take(self, indices: list[int]) -> "Documents":
+        return Documents(
+            [self.numbers[i] for i in indices],
+            [] if self.utf8 else [self.texts[i] for i in indices],
+            self.fields and [self.fields[i] for i in indices],
+            self.utf8 and utf8.taken(self.utf8, indices),
+            None if self.draws is None else self.draws[indices],
+        )
+
+    def are_held_out(self, fraction: float) -> list[bool]:
+        """By the text as it came, so that a document stays on its side of the split whatever else changes."""
+        draws = draws_of(list(map(str.encode, self.texts))) if self.draws is None else self.draws
+        return [draw < fraction * 2**64 for draw in draws.tolist()]
+
+
+def with_text(value: Any, old: str, new: str) -> Any:
+    """A record with an edited text wherever it held the old one. Formats differ in where that is."""
+    if isinstance(value, dict):
+        return {key: with_text(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_text(item, old, new) for item in value]
+    return new if isinstance(value, str) and value == old else value
+
+
+class Pass:
+    """Batches of documents, none of them empty. Once they have all been taken, `counts` is that of the whole shard."""
+
+    def __init__(
+        self, shard: "Shard", whole: bool, unquote: Unquote | None, skipped: Callable[[int, str], object]
+    ) -> None:
+        self._shard, self._as_utf8 = shard, bool(unquote)
+        self._reads_raw = whole or not (shard.edits and shard.edits.is_complete)
+        request = Request(shard.raw.source, shard.read, whole, None if shard.edits else unquote, shard.gone())
+        self._reader = Reader(request, skipped)
+
+    @property
+    def counts(self) -> Counts:
+        return self._shard.counts if self._shard.counts and not self._reads_raw else self._reader.counts
+
+    def __iter__(self) -> Iterator[Documents]:
+        shard, gone = self._shard, self._shard.gone()
+        following = next(gone, None)
+        for batch in self._stored() if not self._reads_raw else self._edited() if shard.edits else self._raw():
+            dropped = set()
+            while following is not None and following <= batch.numbers[-1]:
+                dropped.add(following)
+                following = next(gone, None)
+            if dropped:
+                batch = batch.take([i for i, number in enumerate(batch.numbers) if number not in dropped])
+            if batch.utf8 and not self._as_utf8:
+                batch = batch._replace(texts=utf8.decoded(batch.utf8), utf8=None)
+            if batch.numbers:
+                yield batch
+        if shard.counts not in (None, self.counts) or following is not None:
+            stage = shard.tables[0].stage if shard.tables else "filter" if shard.measures else "dedup"
+            raise CorpusError(
+                f"{shard.raw.source} does not read as it did for {stage}",
+                f"delete {stage}/ and manifests/{stage}.json in {shard.root}, and run `corpus {stage}`",
+            )
+
+    def _raw(self) -> Iterator[Documents]:
+        raw = self._shard.raw
+        try:
+            for batch in self._reader.read(self._shard.root / raw.path):
+                yield Documents(batch.numbers, batch.texts, batch.fields, batch.utf8)
+        except CorpusError as error:  # Whichever command met it, the flags that mend it are download's.
+            subset = f" --subset {raw.subset}" * (raw.subset != DEFAULT_SUBSET)
+            raise error.worded(lambda *flag: f"corpus download{subset} {as_flag(*flag)}") from None
+
+    def _blocks(self, reports: bool) -> Iterator[Block]:
+        """With `reports`, progress moves as if the raw shard were read."""
+        assert self._shard.edits
+        path, reported = self._shard.root / self._shard.edits.file.path, 0
+        scale = reports * self._shard.raw.raw_bytes / path.stat().st_size
+        with path.open("rb") as file:
+            for block in read_blocks(file):
+                yield block
+                advance((position := int(file.tell() * scale)) - reported)
+                reported = position
+
+    def _stored(self) -> Iterator[Documents]:
+        for block in self._blocks(reports=True):
+            yield Documents(block.records.tolist(), [], None, block.texts, block.draws)
+
+    def _edited(self) -> Iterator[Documents]:
+        blocks = self._blocks(reports=False)
+        edits = (edit for block in blocks for edit in zip(block.records.tolist(), utf8.pieces(block.texts)))
+        record, text = next(edits, (None, None))
+        for batch in self._raw():
+            if record is not None and record <= batch.numbers[-1]:
+                batch = batch._replace(draws=draws_of(list(map(str.encode, batch.texts))))
+            fields = list(batch.fields or [])
+            for i, number in enumerate(batch.numbers):
+                if number == record and text is not None:
+                    old, batch.texts[i] = batch.texts[i], str(text, "utf-8")
+                    if fields:
+                        fields[i] = with_text(fields[i], old, batch.texts[i])
+                    record, text = next(edits, (None, None))
+            yield batch._replace(fields=fields or None)

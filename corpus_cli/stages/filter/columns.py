@@ -1,0 +1,111 @@
+"""The measures of a shard as a Parquet file: a row for each document, with its measures and then its fields."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from isal.isal_zlib import crc32
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.settings import MIB
+from corpus_cli.core.tables import StoredWriter
+from corpus_cli.core.text.records import Fields
+from corpus_cli.stages.arrow_types import MAX_COLUMNS, Types, json_texts, merge_types, type_of, write_parquet
+
+VERSION = 1
+ROW_GROUP_BYTES = 16 * MIB
+SHADOWED = "field_"  # In front of a field that has the name of a measure.
+GIVEN = ("subset", "shard", "text")  # Columns that a query gets from elsewhere.
+Columns = dict[str, np.ndarray | list[Any]]
+
+
+def _without_bulk(value: Any, text: str) -> Any:
+    """The text and binary data, such as images, are not stored a second time."""
+    if isinstance(value, dict):
+        return {key: _without_bulk(item, text) for key, item in value.items() if not _is_bulk(item, text)} or None
+    if isinstance(value, list):
+        return [None if _is_bulk(item, text) else _without_bulk(item, text) for item in value]
+    return value
+
+
+def _is_bulk(value: Any, text: str) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, str) and value == text)
+
+
+def field_columns(records: Sequence[Fields], texts: Sequence[str]) -> dict[str, list[Any]]:
+    fields = [_without_bulk(record, text) or {} for record, text in zip(records, texts)]
+    names = list(dict.fromkeys(name for record in fields for name in record))[:MAX_COLUMNS]
+    return {name: [record.get(name) for record in fields] for name in names}
+
+
+def as_text(values: list[Any]) -> pa.Array:
+    """The column of a field that no one type fits: strings as they are, and other values as JSON."""
+    encoded = json_texts(values).to_pylist()
+    return pa.array([value if isinstance(value, str) else text for value, text in zip(values, encoded)], pa.string())
+
+
+def _array(values: Any, kind: pa.DataType | None) -> pa.Array:
+    if kind is None:
+        return as_text(list(values))
+    try:
+        return pa.array(values, kind)
+    except pa.ArrowInvalid:  # An integer too large for the floats beside it is rounded.
+        return pa.array(values).cast(kind, safe=False)
+
+
+class Spool:
+    """Batches wait in a scratch file until every column and its type are known."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._batches = file, 0
+        self._measures: Types = {}
+        self._fields: Types = {}
+
+    def add(self, measures: Columns, fields: Columns) -> None:
+        def types(columns: Columns) -> Types:
+            return {
+                name: pa.from_numpy_dtype(values.dtype) if isinstance(values, np.ndarray) else type_of(values)
+                for name, values in columns.items()
+            }
+
+        self._measures = merge_types([self._measures, types(measures)])
+        self._fields = merge_types([self._fields, types(fields)])
+        data = pickle.dumps((measures, fields), pickle.HIGHEST_PROTOCOL)
+        self._file.write(b"%d %d\n%b" % (len(data), crc32(data), data))
+        self._batches += 1
+
+    def _field_names(self) -> dict[str, str]:
+        """Each field's column. DuckDB does not tell upper from lower case."""
+        taken, names = {name.lower() for name in (*GIVEN, *self._measures)}, {}
+        for field in sorted(self._fields)[:MAX_COLUMNS]:
+            name = field or SHADOWED
+            while name.lower() in taken:
+                name = SHADOWED + name
+            taken.add(name.lower())
+            names[field] = name
+        return names
+
+    @property
+    def schema(self) -> pa.Schema:
+        types = self._measures | {name: self._fields[field] for field, name in self._field_names().items()}
+        return pa.schema(
+            {name: pa.string() if kind is None else kind for name, kind in types.items()}, {"version": str(VERSION)}
+        )
+
+    def _record_batches(self) -> Iterator[pa.RecordBatch]:
+        schema, names = self.schema, self._field_names()
+        self._file.seek(0)
+        for _ in range(self._batches):
+            size, checksum = map(int, self._file.readline().split())
+            if crc32(data := self._file.read(size)) != checksum:
+                raise CorpusError("a scratch file did not read back as it was written", "check the workspace's disk")
+            measures, fields = pickle.loads(data)
+            nulls = [None] * len(measures["record"])
+            arrays = [_array(measures.get(name, nulls), kind) for name, kind in self._measures.items()]
+            arrays += [_array(fields.get(field, nulls), self._fields[field]) for field in names]
+            yield pa.record_batch(arrays, schema)
+
+    def write(self, file: StoredWriter) -> None:
+        write_parquet(file.write, self.schema, self._record_batches(), ROW_GROUP_BYTES, use_dictionary=False)

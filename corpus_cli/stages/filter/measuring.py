@@ -1,0 +1,204 @@
+"""Read each document once: measure it, edit it, and store both."""
+
+import tempfile
+import unicodedata
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+
+from corpus_cli.core.edits import Block, draws_of, edits_writer
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import fingerprint
+from corpus_cli.core.manifest import Counts, Stored
+from corpus_cli.core.manifest.filter import Edits
+from corpus_cli.core.memory import room_for
+from corpus_cli.core.passes import Documents
+from corpus_cli.core.shards import READER_VERSION, Shard
+from corpus_cli.core.tables import intact, skip_writer, stored_file
+from corpus_cli.core.text import utf8
+from corpus_cli.core.text.records import Fields, Utf8
+from corpus_cli.stages.filter import columns, pii, user_code
+from corpus_cli.stages.filter.classifiers import classify
+from corpus_cli.stages.filter.columns import GIVEN, Columns, Spool, field_columns
+from corpus_cli.stages.filter.language import identify
+from corpus_cli.stages.filter.rules import measure as rules
+from corpus_cli.stages.filter.steps import Reading
+from corpus_cli.stages.filter.urls import domain_of
+from corpus_cli.stages.shard_tasks import ShardTask
+
+MEMORY_PER_BYTE = 10  # The text as a string and as bytes, before and after each edit.
+URL_FIELDS = ("url", "URL", "uri")
+URL_HOLDERS = ("metadata", "meta")
+
+
+class MeasuredShard(Struct, frozen=True):
+    counts: Counts
+    edited: int
+    measures: Stored
+    edits: Edits | None
+    skipped: Stored
+
+
+class _Measured(NamedTuple):
+    measures: Columns
+    fields: Columns
+    texts: Utf8  # After every edit.
+    originals: list[memoryview]
+
+
+def url_of(fields: Fields) -> str | None:
+    """The record's `url`, also where Dolma, RedPajama and datatrove keep it."""
+    for holder in (fields, *map(fields.get, URL_HOLDERS)):
+        for name in URL_FIELDS if isinstance(holder, dict) else ():
+            if isinstance(url := holder.get(name), str):  # type: ignore[union-attr]
+                return url
+    return None
+
+
+def _origins(batch: Documents, fields: Columns) -> Columns:
+    """`url` and `domain`. A field of either name that says nothing else is not stored beside them."""
+    records = batch.fields or []
+    urls = list(map(url_of, records))
+    own = [domain if isinstance(domain := record.get("domain"), str) else None for record in records]
+    origins: Columns = {"url": urls, "domain": [domain_of(url) or domain for url, domain in zip(urls, own)]}
+    for name, values in origins.items():
+        if all(field in (None, value) for field, value in zip(fields.get(name, ()), values)):
+            fields.pop(name, None)
+    return origins
+
+
+def _apply_rules(reading: Reading, texts: Utf8, measures: Columns) -> Utf8:
+    """A document of which the edit leaves nothing is removed. It keeps its text, in case it is restored."""
+    measured = rules.measure(texts, reading.rules)
+    measures |= measured.columns
+    if "c4" not in reading.rules.families:
+        return texts
+    measures["left_empty"] = is_empty = np.diff(measured.texts.ends, prepend=0) == 0
+    if not is_empty.any():
+        return measured.texts
+    return utf8.joined([new or old for new, old in zip(utf8.pieces(measured.texts), utf8.pieces(texts))])
+
+
+def _add(measures: Columns, added: Any, source: str) -> None:
+    taken = {name.lower() for name in (*measures, *GIVEN, *_LAST)}
+    if clash := next((name for name in added if name.lower() in taken), None):
+        raise CorpusError(f"{source} adds the column {clash!r}, which is there already", "give it another name")
+    measures.update(added)
+
+
+_LAST = ("python_reason", "emails", "ip_addresses", "edited", "bytes")
+
+
+def _apply_functions(reading: Reading, shard: Shard, batch: Documents, texts: list[str], measures: Columns) -> None:
+    """In place. A document that one function drops goes to no later one."""
+    reasons: list[str | None] = [None] * len(texts)
+    for function in reading.functions:
+        live = [i for i, reason in enumerate(reasons) if not reason]
+        names, fields = [f"{shard.raw.name}:{batch.numbers[i]}" for i in live], [(batch.fields or [])[i] for i in live]
+        edited, dropped, added = user_code.run(function, names, [texts[i] for i in live], fields)
+        for i, text, reason in zip(live, edited, dropped):
+            texts[i], reasons[i] = text, reason
+        spread = {name: dict(zip(live, values)) for name, values in added.items()}
+        whole = {name: list(map(values.get, range(len(texts)))) for name, values in spread.items()}
+        _add(measures, whole, f"the function {function.name}")
+    measures["python_reason"] = reasons
+
+
+def measure_batch(reading: Reading, shard: Shard, batch: Documents) -> _Measured:
+    """Every step runs on every document, so that no later change of a limit finds one unmeasured."""
+    fields: Columns = {**field_columns(batch.fields or [], batch.texts)}
+    originals = texts = utf8.encoded(batch.texts)
+    measures: Columns = {"record": np.array(batch.numbers, np.int64), **_origins(batch, fields)}
+    measures["original_bytes"] = np.diff(originals.ends, prepend=0)
+    if reading.normalize:
+        texts = utf8.encoded([unicodedata.normalize("NFC", text) for text in batch.texts])
+    if reading.language_model:
+        measures["language"], measures["language_score"] = identify(reading.language_model, texts)
+    if reading.rules.families:
+        texts = _apply_rules(reading, texts, measures)
+    strings = utf8.decoded(texts) if reading.functions or reading.classifiers else []
+    if reading.functions:
+        _apply_functions(reading, shard, batch, strings, measures)
+        texts = utf8.encoded(strings)
+    for classifier in reading.classifiers:
+        _add(measures, dict(zip(classifier.columns, classify(classifier, strings))), "a classifier")
+    if reading.mask_pii:
+        texts, measures["emails"], measures["ip_addresses"] = pii.mask(texts)
+    before = utf8.pieces(originals)
+    is_same = texts is originals
+    changes = [False] * len(before) if is_same else [bytes(a) != bytes(b) for a, b in zip(before, utf8.pieces(texts))]
+    measures |= {"edited": np.array(changes), "bytes": np.diff(texts.ends, prepend=0)}
+    return _Measured(measures, fields, texts, before)
+
+
+@dataclass(frozen=True)
+class Measure(ShardTask[MeasuredShard]):
+    """`readings` has the steps of each subset. For a subset that it lacks, only sizes, URLs and fields are stored."""
+
+    step, receipt, checks_when_reused = "measure", MeasuredShard, False
+    readings: dict[str, Reading]
+
+    def reading(self, shard: Shard) -> Reading:
+        return self.readings.get(shard.raw.subset, Reading())
+
+    def receipt_path(self, shard: Shard) -> Path:
+        reading = self.reading(shard)
+        name = shard.raw.name if reading.functions else None  # A function sees each document's name.
+        key = fingerprint(columns.VERSION, READER_VERSION, *shard.identity, reading.identity, name)[:24]
+        return shard.root / "filter" / "measures" / f"{key}.json"
+
+    def preload(self) -> None:
+        """Do once, before workers are forked, what each would do before its first batch."""
+        for reading in self.readings.values():
+            if reading.rules.families:
+                rules.preload(reading.rules)
+            if reading.mask_pii:
+                pii.preload_masking()
+
+    def make(self, shard: Shard, receipt_path: Path) -> MeasuredShard:
+        reading, root, edited = self.reading(shard), shard.root, 0
+        # C4 edits nearly every page. With the few others stored too, later stages need not read the raw shard.
+        is_complete, texts_path = "c4" in reading.rules.families, root / "filter" / "text" / f"{receipt_path.stem}.zst"
+        with (
+            stored_file(root, receipt_path.with_suffix(".parquet")) as table,
+            stored_file(root, receipt_path.with_suffix(".skipped")) as skipped,
+            edits_writer(root, texts_path, is_complete) as writer,
+            tempfile.TemporaryFile(dir=receipt_path.parent) as scratch,
+        ):
+            spool = Spool(scratch)
+            for batch in (documents := shard.documents(whole=True, skipped=skip_writer(skipped))):
+                with room_for(shard.raw.name, batch.numbers, batch.texts, MEMORY_PER_BYTE):
+                    measures, fields, texts, originals = measure_batch(reading, shard, batch)
+                spool.add(measures, fields)
+                chosen, records = np.flatnonzero(measures["edited"]), np.asarray(measures["record"])
+                edited += len(chosen)
+                if is_complete:
+                    writer.add(Block(records, draws_of(originals), texts))
+                elif len(chosen):
+                    writer.add(
+                        Block(records[chosen], draws_of([originals[i] for i in chosen]), utf8.taken(texts, chosen))
+                    )
+            spool.write(table)
+            edits = writer.finish()
+        if not edited:
+            texts_path.unlink(missing_ok=True)
+        return MeasuredShard(documents.counts, edited, table.stored, edits if edited else None, skipped.stored)
+
+    def is_intact(self, root: Path, receipt: MeasuredShard) -> bool:
+        return intact(root, receipt.measures, receipt.skipped, *([receipt.edits.file] if receipt.edits else []))
+
+    def sample_schema(self, shard: Shard) -> pa.Schema:
+        """The columns that the shard's first batch gives, with no classifier run."""
+        reading = self.reading(shard)
+        with tempfile.TemporaryFile() as scratch:
+            spool = Spool(scratch)
+            if batch := next(iter(shard.documents(whole=True)), None):
+                measures, fields, *_ = measure_batch(replace(reading, classifiers=()), shard, batch)
+                for classifier in reading.classifiers:
+                    _add(measures, dict(zip(classifier.columns, (np.zeros(1), [""]))), "a classifier")
+                spool.add(measures, fields)
+            return spool.schema

@@ -1,0 +1,166 @@
+"""One run of the filter: check the steps, measure, judge, and publish."""
+
+import shutil
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from corpus_cli.core.chain import Chain
+from corpus_cli.core.errors import CorpusError, some
+from corpus_cli.core.files import read_range, sha256_of
+from corpus_cli.core.filter_settings import Filters, SubsetFilter
+from corpus_cli.core.manifest import DownloadManifest, FilteredShard, FilterManifest, Slice, Stored
+from corpus_cli.core.receipts import cached
+from corpus_cli.core.shards import Shard, current_shards
+from corpus_cli.core.tables import StoredWriter, changed, stored_file, write_skipped
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, ticker
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.filter import urls, view
+from corpus_cli.stages.filter.columns import SHADOWED
+from corpus_cli.stages.filter.judging import Judge, Verdicts, index_path
+from corpus_cli.stages.filter.measuring import Measure
+from corpus_cli.stages.filter.sql import Expression, evaluator
+from corpus_cli.stages.filter.steps import Steps, steps_of
+from corpus_cli.stages.filter.tombstones import HEADER
+from corpus_cli.stages.shard_tasks import run_on_shards
+
+MAX_SAMPLED_SHARDS = 4  # Of each subset.
+MIN_FOREIGN_SHARE = 0.05  # Of English web pages, under 1% lack stop words.
+
+
+def check_columns(expressions: list[Expression], shards: list[Shard], measure: Measure) -> None:
+    """Refuse a wrong column or type before the long work, by the first records of a few shards."""
+    if all(measure.receipt_path(shard).exists() for shard in shards):
+        return  # There is no long work.
+    sampled = []
+    for subset in dict.fromkeys(shard.raw.subset for shard in shards):
+        its = [shard for shard in shards if shard.raw.subset == subset]
+        sampled += its[:: -(-len(its) // MAX_SAMPLED_SHARDS)]
+    schema = view.unified(map(measure.sample_schema, sampled))
+    for expression in expressions:
+        try:
+            columns = expression.columns(schema)
+        except CorpusError as error:
+            more = ". These are in the first records; to find a rarer field, run `corpus filter` once without this"
+            raise type(error)(error.problem, (error.fix, more)) from None
+        if pa.null() not in columns.types:  # Later records may give such a column any type.
+            with evaluator(expression) as sql:
+                (sql.accepts if expression.flag == "where" else sql.values)(columns.empty_table(), 0)
+
+
+def _index_block_lists(root: Path, steps: list[Steps]) -> None:
+    for block_list in {each for one in steps for each in one.judging.block_lists}:
+        path = index_path(root, block_list.sha256)
+        make = partial(_index, root, path, block_list)
+        cached(path.with_suffix(".json"), Stored, make, lambda index: index.is_intact(root))
+
+
+def _index(root: Path, path: Path, block_list: urls.BlockListFile) -> Stored:
+    urls.index_block_list(block_list.path, path, block_list.sha256)
+    return Stored(str(path.relative_to(root)), str(sha256_of(path)))
+
+
+def _judge(judges: dict[str, Judge], folder: Path, task: tuple[int, Shard]) -> Verdicts:
+    index, shard = task
+    return judges[shard.raw.subset](shard, folder / f"filtered-{index}")
+
+
+def _append(table: StoredWriter, root: Path, rows: Stored) -> Slice:
+    with (root / rows.path).open("rb") as file:
+        place = table.write_slice(read_range(file, 0, 1 << 62))
+    if place.sha256 != rows.sha256:
+        raise changed(root / rows.path, "filter")
+    return place
+
+
+def _advise(subset: str, steps: Steps, schema: pa.Schema, tally: Counter[str], progress: Progress) -> None:
+    """`subset` is empty where there is only one."""
+    where, reading, judging = subset and f" in {subset}", steps.reading, steps.judging
+    others = [language for language in judging.languages if language.partition("_")[0] not in ("en", "eng")]
+    fix = (
+        "Give other languages a subset with its own --stop-words and --set limits, or keep English with --language en."
+    )
+    if reading.rules.families and not steps.pinned.stop_words:
+        if others:
+            progress(f"These rules are for English, and will remove good text in {some(others)}. {fix}")
+        elif tally["foreign"] > MIN_FOREIGN_SHARE * tally["long"]:
+            share = tally["foreign"] / tally["long"]
+            progress(
+                f"These rules are for English, and {share:.0%} of the longer documents{where} seem not to be. {fix}"
+            )
+    if count := tally["without_url"]:
+        progress(f"{count:,} documents{where} have no url field, so --block-urls cannot apply to them.")
+    for name in judging.condition.names if judging.condition else ():
+        if SHADOWED + name in map(str.lower, schema.names):
+            progress(f"In --where, {name} is the filter's own column. The records' field is {SHADOWED}{name}.")
+
+
+def run_filters(
+    workspace: Workspace, chain: Chain, filters: Filters, executor: Executor, progress: Progress
+) -> tuple[FilterManifest, int]:
+    """The manifest, and how many shards had to be measured."""
+    root, shards, download = workspace.root, current_shards(chain, FilterManifest), chain.held(DownloadManifest)
+    for gone in [entry.subset for entry in filters.subsets if entry.subset not in download.reads]:
+        filters = filters.for_subset(gone, None)
+    described = {settings: steps_of(settings) for settings in {*filters.each, *map(filters.of, download.reads)}}
+    steps = {subset: described[filters.of(subset)] for subset in download.reads}
+    hashed = Filters(subsets=tuple(SubsetFilter(subset, its.hashed) for subset, its in steps.items()))
+    if workspace.lock:  # Before any of the code that it names runs.
+        workspace.lock.check_steps(hashed)
+
+    measure = Measure({subset: its.reading for subset, its in steps.items()})
+    # Subsets with the same steps share their columns, so one condition may name a field that only some of them have.
+    groups = {its: [i for i, shard in enumerate(shards) if steps[shard.raw.subset] is its] for its in steps.values()}
+    for its, members in groups.items():
+        if its.judging.condition:
+            check_columns([its.judging.condition], [shards[i] for i in members], measure)
+    _index_block_lists(root, list(groups))
+    if not all(measure.receipt_path(shard).exists() for shard in shards):
+        workspace.begin(FilterManifest)
+        measure.preload()
+    uses_gpu = any(classifier.uses_gpu for its in groups for classifier in its.reading.classifiers)
+    measured, made = run_on_shards(
+        measure, shards, SERIAL if uses_gpu and hasattr(executor, "forks") else executor, progress
+    )
+
+    shards = [replace(shard, counts=m.counts, edits=m.edits, measures=m.measures) for shard, m in zip(shards, measured)]
+    schemas = {
+        its: view.stored_schema(root / measured[i].measures.path for i in members) for its, members in groups.items()
+    }
+    judges = {subset: Judge(its.judging, schemas[its]) for subset, its in steps.items()}
+    tick = ticker(progress, "judge", sum(m.counts.documents for m in measured), "documents")
+    try:
+        verdicts = executor.map(partial(_judge, judges, workspace.scratch), list(enumerate(shards)), tick)
+        # Both tables take their names only once the lock, if there is one, has accepted the manifest.
+        with (
+            stored_file(root, workspace.filtered) as table,
+            write_skipped(root, [(shard.raw.name, m.skipped) for shard, m in zip(shards, measured)]) as skipped,
+        ):
+            table.write(HEADER)
+            entries = [
+                FilteredShard(
+                    *(shard.raw.name, shard.raw.source, m.counts, m.edited),
+                    *(judged.reasons, _append(table, root, judged.rows), m.measures, m.edits),
+                )
+                for shard, m, judged in zip(shards, measured, verdicts)
+            ]
+            manifest = FilterManifest(
+                parent=download.sha256,
+                settings=filters.mapped(lambda settings: described[settings].pinned),
+                steps=hashed,
+                tombstones=table.stored,
+                skipped=skipped,
+                shards=entries,
+            )
+            workspace.seal(manifest)
+    finally:
+        shutil.rmtree(workspace.scratch, ignore_errors=True)
+    for subset, its in steps.items():
+        tally = sum(
+            (judged.tally for shard, judged in zip(shards, verdicts) if shard.raw.subset == subset), Counter[str]()
+        )
+        _advise(subset * (len(steps) > 1), its, schemas[its], tally, progress)
+    return workspace.publish(manifest), made
