@@ -79,7 +79,7 @@ class Spool:
     def _field_names(self) -> dict[str, str]:
         """Each field's column. DuckDB does not tell upper from lower case."""
         taken, names = {name.lower() for name in (*GIVEN, *self._measures)}, {}
-        for field in sorted(self._fields)[:MAX_COLUMNS]:
+        for field in sorted(self._fields, key=lambda field: (field != field.lower(), field))[:MAX_COLUMNS]:
             name = field or SHADOWED
             while name.lower() in taken:
                 name = SHADOWED + name
