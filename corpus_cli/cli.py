@@ -16,7 +16,7 @@ from corpus_cli.commands import display, download, filter, making, tending
 from corpus_cli.core.errors import CorpusError, UsageError
 
 app = typer.Typer(
-    help="From a list of URLs to token shards: download, filter, dedup, tokenize. Any command can be run again to go on.",
+    help="From a list of URLs to token shards: download, filter, dedup, tokenize. Run a command again to go on.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -13,6 +13,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import DownloadSettings, TokenizeSettings
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.executors import Processes, Threads
+from corpus_cli.recipe import read_recipe
 from corpus_cli.stages.build import Recipe, build
 from corpus_cli.stages.status import status
 from corpus_cli.stages.verify import verify
@@ -109,6 +110,20 @@ def test_kill_9_at_any_step_and_the_same_command_give_the_same_hashes(sources, u
     assert status(Workspace(tmp_path / "data")).next
     corpus(*arguments)
     assert_whole(tmp_path / "data", unbroken)
+
+
+@pytest.mark.parametrize("pattern", ["*/filter/text/*.zst", "*/filtered.csv", "*/filter.json"])
+def test_kill_9_in_the_filter_lets_no_unfiltered_text_through_and_changes_no_hash(sources, tmp_path, pattern):
+    recipe = write_recipe(tmp_path, sources)
+    recipe.write_text(
+        recipe.read_text() + '\n[filter]\nrules = "c4"\nset = "too_few_sentences=1"\nwhere = "bytes > 500"'
+    )
+    build(unbroken := Workspace(tmp_path / "unbroken"), read_recipe(recipe))
+    arguments = "build", recipe, "--dir", tmp_path / "data", "--workers", 2
+    assert stop(pattern, signal.SIGKILL, *arguments).returncode == -signal.SIGKILL
+    assert status(Workspace(tmp_path / "data")).next == "corpus filter"
+    build(Workspace(tmp_path / "data"), read_recipe(recipe))
+    assert_whole(tmp_path / "data", status(unbroken))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])

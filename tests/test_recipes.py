@@ -138,7 +138,7 @@ def test_the_fineweb_recipe_takes_its_sample_from_a_hub_laid_out_alike(hub, tmp_
 
 
 def test_the_python_example_in_the_manual_runs(tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(example)
     os.symlink(ROOT / "examples", tmp_path / "examples")
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)

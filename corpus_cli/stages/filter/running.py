@@ -31,6 +31,11 @@ MAX_SAMPLED_SHARDS = 4  # Of each subset.
 MIN_FOREIGN_SHARE = 0.05  # Of English web pages, under 1% lack stop words.
 
 
+def _check_types(expression: Expression, schema: pa.Schema) -> None:
+    with evaluator(expression) as sql:
+        (sql.accepts if expression.flag == "where" else sql.values)(expression.columns(schema).empty_table(), 0)
+
+
 def check_columns(expressions: list[Expression], shards: list[Shard], measure: Measure) -> None:
     """Refuse a wrong column or type before the long work, by the first records of a few shards."""
     if all(measure.receipt_path(shard).exists() for shard in shards):
@@ -42,13 +47,12 @@ def check_columns(expressions: list[Expression], shards: list[Shard], measure: M
     schema = view.unified(map(measure.sample_schema, sampled))
     for expression in expressions:
         try:
-            columns = expression.columns(schema)
+            expression.columns(schema)
         except CorpusError as error:
             more = ". These are in the first records; to find a rarer field, run `corpus filter` once without this"
             raise type(error)(error.problem, (error.fix, more)) from None
-        if pa.null() not in columns.types:  # Later records may give such a column any type.
-            with evaluator(expression) as sql:
-                (sql.accepts if expression.flag == "where" else sql.values)(columns.empty_table(), 0)
+        if pa.null() not in expression.columns(schema).types:  # Later records may give such a column any type.
+            _check_types(expression, schema)
 
 
 def _index_block_lists(root: Path, steps: list[Steps]) -> None:
@@ -130,6 +134,10 @@ def run_filters(
     schemas = {
         its: view.stored_schema(root / measured[i].measures.path for i in members) for its, members in groups.items()
     }
+    for its, schema in schemas.items():
+        if its.judging.condition:
+            _check_types(its.judging.condition, schema)
+    workspace.begin(FilterManifest)
     judges = {subset: Judge(its.judging, schemas[its]) for subset, its in steps.items()}
     tick = ticker(progress, "judge", sum(m.counts.documents for m in measured), "documents")
     try:
