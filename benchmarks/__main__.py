@@ -8,12 +8,23 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import compare, filter_steps, filtering, gpu, loaders, many_documents, many_shards, stages, streaming
+from benchmarks import (
+    compare,
+    filter_steps,
+    filtering,
+    gpu,
+    huge_file,
+    loaders,
+    many_documents,
+    many_shards,
+    stages,
+    streaming,
+)
 from benchmarks.measure import BUILD, ROOT, Data
 
 OWN = [stages.download, stages.dedup, stages.tokenize, loaders.loaders, loaders.trillion, streaming.streaming]
 OWN += [streaming.crowded, stages.scale, stages.long_documents, many_documents.millions, compare.widths]
-OWN += [many_shards.many_shards, gpu.gpu]
+OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
 PEERS += [filtering.filter_peers]

@@ -54,7 +54,7 @@ def tokenize(data: Data) -> None:
     figure("with --engine gigatoken, beside tokenizers 0.23", fast.cpu, "CPU s")
 
 
-def _enciphered(shard: Path, shift: int, path: Path) -> Path:
+def enciphered(shard: Path, shift: int, path: Path) -> Path:
     """The shard with its letters rotated, so that it is as hard to dedup, and new."""
     low, high = string.ascii_lowercase.encode(), string.ascii_uppercase.encode()
     table = bytes.maketrans(low + high, low[shift:] + low[:shift] + high[shift:] + high[:shift])
@@ -69,7 +69,7 @@ def scale(data: Data) -> None:
     """Ten times the data: enciphered copies for dedup, and plain copies for tokenize."""
     folder, ten = data.scratch(), [(n, shard) for n in range(10) for shard in data.shards]
     larger = {
-        "dedup": [_enciphered(shard, n, folder / f"cipher{n}-{shard.name}") for n, shard in ten],
+        "dedup": [enciphered(shard, n, folder / f"cipher{n}-{shard.name}") for n, shard in ten],
         "tokenize": [shutil.copy(shard, folder / f"copy{n}-{shard.name}") for n, shard in ten],
     }
     for stage, flags in (("dedup", ()), ("tokenize", ("--tokenizer", data.tokenizer))):

@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -16,6 +17,7 @@ from corpus_cli.core.errors import CorpusError
 T = TypeVar("T")
 CHUNK = 1 << 20
 SCRATCH_PATTERN = ".*.scratch"
+_syncs = ContextVar("syncs", default=True)
 
 
 def sync(path: Path) -> None:
@@ -27,8 +29,19 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
+def unsynced() -> Iterator[None]:
+    """Within it no file is durable. For short-lived files that are checked before they are used."""
+    token = _syncs.set(False)
+    try:
+        yield
+    finally:
+        _syncs.reset(token)
+
+
+@contextmanager
 def atomic_path(destination: Path, durable: bool = True) -> Iterator[Path]:
     """A scratch path that takes the destination's name once the block ends well; if durable, on the disk too."""
+    durable = durable and _syncs.get()
     destination.parent.mkdir(parents=True, exist_ok=True)
     scratch = destination.with_name(SCRATCH_PATTERN.replace("*", secrets.token_hex(8)))
     try:

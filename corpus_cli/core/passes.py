@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from corpus_cli.core.edits import Block, draws_of, read_blocks
-from corpus_cli.core.errors import CorpusError, as_flag
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import Counts
-from corpus_cli.core.settings import DEFAULT_SUBSET
 from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import utf8
 from corpus_cli.core.text.documents import Reader
@@ -90,13 +89,12 @@ class Pass:
             )
 
     def _raw(self) -> Iterator[Documents]:
-        raw = self._shard.raw
+        path, part = self._shard.root / self._shard.raw.path, self._shard.part
         try:
-            for batch in self._reader.read(self._shard.root / raw.path):
+            for batch in self._reader.read_part(path, part) if part else self._reader.read(path):
                 yield Documents(batch.numbers, batch.texts, batch.fields, batch.utf8)
-        except CorpusError as error:  # Whichever command met it, the flags that mend it are download's.
-            subset = f" --subset {raw.subset}" * (raw.subset != DEFAULT_SUBSET)
-            raise error.worded(lambda *flag: f"corpus download{subset} {as_flag(*flag)}") from None
+        except CorpusError as error:
+            raise self._shard.worded(error) from None
 
     def _blocks(self, reports: bool) -> Iterator[Block]:
         """With `reports`, progress moves as if the raw shard were read."""

@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from corpus_cli.core.chain import STAGES, Chain
+from corpus_cli.core.errors import CorpusError, as_flag
 from corpus_cli.core.files import sha256_of
 from corpus_cli.core.manifest import Counts, DownloadManifest, Manifest, RawShard, Stored, Table
 from corpus_cli.core.manifest.filter import Edits
 from corpus_cli.core.overrides import KINDS
 from corpus_cli.core.passes import Pass, Unquote
-from corpus_cli.core.settings import ReadSettings
+from corpus_cli.core.settings import DEFAULT_SUBSET, ReadSettings
 from corpus_cli.core.tables import changed, record_of, rows_of
 from corpus_cli.core.text import documents
+
+if TYPE_CHECKING:
+    from corpus_cli.core.text.parts import Part
 
 READER_VERSION = documents.VERSION
 
@@ -34,6 +38,7 @@ class Shard:
     tables: tuple[Table, ...] = ()
     restored: tuple[int, ...] = ()  # Records that stay whatever the tables say.
     removed: tuple[int, ...] = ()  # Records that go whatever the tables say.
+    part: "Part | None" = None  # If only these of its records are meant.
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -65,6 +70,11 @@ class Shard:
         needs_raw = whole or not (self.edits and self.edits.is_complete)
         if needs_raw and sha256_of(self.root / self.raw.path) != self.raw.sha256:
             raise changed(self.root / self.raw.path, "download", f"shard {self.raw.name}")
+
+    def worded(self, error: CorpusError) -> CorpusError:
+        """A reader's error. Whichever command met it, the flags that mend it are download's."""
+        subset = f" --subset {self.raw.subset}" * (self.raw.subset != DEFAULT_SUBSET)
+        return error.worded(lambda *flag: f"corpus download{subset} {as_flag(*flag)}")
 
     def documents(
         self,

@@ -1,13 +1,14 @@
 """Files that are hashed as they are written, and the CSV tables that list records in source order."""
 
 import hashlib
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import atomic_file, digest_ranges, read_range
+from corpus_cli.core.files import CHUNK, atomic_file, digest_ranges, read_range
 from corpus_cli.core.manifest import Slice, Stored, Table
 
 
@@ -18,6 +19,10 @@ class StoredWriter:
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
         self._digest.update(data)
+
+    def append(self, path: Path) -> None:
+        with path.open("rb") as file:
+            shutil.copyfileobj(file, self, CHUNK)
 
     def write_slice(self, chunks: Iterable[bytes]) -> Slice:
         """Write one shard's rows, and say where they lie."""

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from corpus_cli.core.files import atomic_file, digest_ranges
+from corpus_cli.core.files import atomic_file, digest_ranges, read_range
 from corpus_cli.core.manifest import Layout, TokenFile, Vocabulary
 
 VERSION = 1
@@ -53,6 +53,21 @@ class TokenWriter:
         self._records.write(np.array(records, INDEX).data)
         self._tokens += len(ids)
         self._documents += len(documents)
+
+    def append(self, folder: Path, entry: TokenFile) -> None:
+        """Append all the documents of another token file."""
+        layout, index_bytes = entry.layout, INDEX.itemsize * entry.document_count
+        id_bytes = entry.token_count * np.dtype(self._vocabulary.dtype).itemsize
+        self._grow(id_bytes + 4 * index_bytes)
+        with (folder / entry.path).open("rb") as file:
+            for chunk in read_range(file, layout.tokens, id_bytes):
+                self._file.write(chunk)
+                self._digest.update(chunk)
+            for chunk in read_range(file, layout.offsets + INDEX.itemsize, index_bytes):
+                self._offsets.write((self._tokens + np.frombuffer(chunk, INDEX)).astype(INDEX).data)
+            self._records.writelines(read_range(file, layout.records, index_bytes))
+        self._tokens += entry.token_count
+        self._documents += entry.document_count
 
     def finish(self, path: str) -> TokenFile:
         """Append the index and put the HDF5 metadata in front. `path` is the name to record for the file."""

@@ -37,6 +37,7 @@ class Workspace:
         self.manifests = self.root / "manifests"
         self.filtered = self.manifests / "filtered.csv"
         self.scratch = self.dedup / "scratch"
+        self.offers = self.root / "offers.scratch"
         self.listings = self.root / "listings"
         self._writing = False
 
@@ -115,7 +116,8 @@ class Workspace:
                 overrides.record(self.root, kind, getattr(lock, kind))
 
     def _sweep(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        for folder in (self.scratch, self.offers):
+            shutil.rmtree(folder, ignore_errors=True)
         for folder in (self.raw, self.filter, self.dedup, self.tokens, self.manifests):
             for leftover in folder.rglob(SCRATCH_PATTERN):
                 leftover.unlink(missing_ok=True)

@@ -1,5 +1,8 @@
 """Work that is done once for each shard, and kept: signing, screening, measuring and tokenizing."""
 
+import secrets
+import shutil
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -8,10 +11,17 @@ from msgspec import Struct
 
 from corpus_cli.core.manifest import Manifest
 from corpus_cli.core.receipts import cached
+from corpus_cli.core.settings import MIB
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, advance, ticker
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.offers import Offers
+from corpus_cli.stages.parts import Job, Parts, delete_parts, help_with, make_in_parts
 
 R = TypeVar("R", bound=Struct)
+PART_BYTES = 32 * MIB  # Of decompressed content.
+MIN_PARTS = 2  # A file is cut if it is as large as this many parts.
+USUAL_COMPRESSION = 4
 
 
 class ShardTask(Generic[R]):
@@ -29,6 +39,16 @@ class ShardTask(Generic[R]):
         """Do the work, and write its files atomically."""
         raise NotImplementedError
 
+    def join(self, shard: Shard, receipt_path: Path, parts: Parts[R]) -> R:
+        """Write what `make` would for the whole shard, from what it wrote for each part. Their receipts have `counts`.
+
+        For a part, `make` gets a shard with a `part`, and must name its files by the receipt and put them beside it.
+        """
+        raise NotImplementedError
+
+    def can_join(self, shard: Shard) -> bool:
+        return type(self).join is not ShardTask.join
+
     def is_intact(self, root: Path, receipt: R) -> bool:
         raise NotImplementedError
 
@@ -42,21 +62,57 @@ class Done(NamedTuple, Generic[R]):
     made: int  # The shards whose work was not there already.
 
 
-def _run(task: ShardTask[R], item: tuple[Shard, Any]) -> tuple[R, bool]:
-    shard, entry = item
-    path = task.receipt_path(shard)
+class _Own(NamedTuple):
+    """The task of a shard. It has `offers` if the shard is large."""
 
-    def make() -> R:
-        shard.check(whole=False)
-        return task.make(shard, path)
+    shard: Shard
+    entry: Any  # In the stage's last manifest.
+    offers: Offers | None
 
-    is_intact, vouched = partial(task.is_intact, shard.root), entry and partial(task.agrees, entry=entry)
-    receipt, is_new = cached(path, task.receipt, make, is_intact, vouched)
+
+class _Help(NamedTuple):
+    """The task of a worker that has no shard left to begin."""
+
+    number: int
+    jobs: list[Job[Any]]
+
+
+def _own(task: ShardTask[R], part_bytes: int, item: _Own) -> tuple[R, bool]:
+    shard, entry, offers = item
+    job = Job(task, shard, offers) if offers else None
+    with ExitStack() as opened:
+        if offers:
+            opened.enter_context(offers.open())
+        path = task.receipt_path(shard)
+
+        def make() -> R:
+            if job and (joined := make_in_parts(job, path, part_bytes)) is not None:
+                return joined
+            opened.close()
+            shard.check(whole=False)
+            return task.make(shard, path)
+
+        is_intact, vouched = partial(task.is_intact, shard.root), entry and partial(task.agrees, entry=entry)
+        receipt, is_new = cached(path, task.receipt, make, is_intact, vouched)
+    if job:
+        delete_parts(job.prefix(path))
     if not is_new:
         if task.checks_when_reused:
             shard.check(whole=False)
         advance(shard.raw.raw_bytes)
     return receipt, is_new
+
+
+def _run(task: ShardTask[R], part_bytes: int, item: _Own | _Help) -> Any:
+    return _own(task, part_bytes, item) if isinstance(item, _Own) else help_with(item.jobs, item.number)
+
+
+def _helpers(task: ShardTask[R], owners: list[_Own], workers: int) -> list[_Help]:
+    """They come after the last shard, when those still at work are among the last or the largest."""
+    jobs = [Job(task, owner.shard, owner.offers) for owner in owners if owner.offers]
+    jobs[:-workers] = sorted(jobs[:-workers], key=lambda job: job.shard.raw.raw_bytes)[-workers:]
+    most = sum(job.shard.raw.raw_bytes for job in jobs) * USUAL_COMPRESSION // PART_BYTES
+    return [_Help(number, jobs) for number in range(min(workers - 1, most))]
 
 
 def run_on_shards(
@@ -65,7 +121,17 @@ def run_on_shards(
     """Each shard's receipt. `last` is the stage's last manifest."""
     entries = {entry.name: entry for entry in last.entries} if last else {}
     tick = ticker(progress, task.step, sum(shard.raw.raw_bytes for shard in shards))
-    results = executor.map(partial(_run, task), [(shard, entries.get(shard.raw.name)) for shard in shards], tick)
+    run, owners = secrets.token_hex(8), []  # A task that outlives its command must not meet the next one's offers.
+    for index, shard in enumerate(shards):
+        is_large = shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES and task.can_join(shard) and not shard.edits
+        offers = Offers(Workspace(shard.root).offers / f"{run}-{index}") if is_large else None
+        owners.append(_Own(shard, entries.get(shard.raw.name), offers))
+    items = [*owners, *_helpers(task, owners, executor.workers)]
+    try:
+        results = executor.map(partial(_run, task, PART_BYTES), items, tick)[: len(owners)]
+    finally:
+        for folder in {owner.offers.folder.parent for owner in owners if owner.offers}:
+            shutil.rmtree(folder, ignore_errors=True)
     return Done([receipt for receipt, _ in results], sum(is_new for _, is_new in results))
 
 

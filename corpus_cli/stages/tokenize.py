@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
@@ -18,10 +19,12 @@ from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import Counts, Stored, TokenFile, TokenizeManifest, TokenShard, Vocabulary
 from corpus_cli.core.settings import TokenizeSettings
 from corpus_cli.core.shards import READER_VERSION, Shard, current_shards
-from corpus_cli.core.tables import skip_writer, stored_file, write_skipped
+from corpus_cli.core.tables import StoredWriter, skip_writer, stored_file, write_skipped
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
+from corpus_cli.core.token_files import TokenWriter
 from corpus_cli.core.vocabulary import absolute, copy_path, find_vocabulary, has_copy, rechecked
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.runners import HEX, Runner, others
 from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
@@ -53,22 +56,42 @@ class _Tokenizing(ShardTask[_Receipt]):
         key = fingerprint((token_files.VERSION, READER_VERSION), *shard.identity, gone.hexdigest(), choices)[:16]
         return shard.root / "tokens" / ".receipts" / f"{shard.raw.name.partition('.')[0]}-{key}.json"
 
-    def make(self, shard: Shard, receipt_path: Path) -> _Receipt:
-        folder, stem, fraction = shard.root / "tokens", receipt_path.stem, self.settings.validation_fraction
-        engines.set_threads(self.threads)
-        encode = engines.encoder(folder, self.vocabulary, self.settings.engine, shard.raw.name)
-        paths = [folder / f"{stem}.h5"] + [folder / f"{stem}.validation.h5"] * bool(fraction)
+    @contextmanager
+    def _writing(self, shard: Shard, receipt_path: Path) -> Iterator[tuple[dict[str, TokenWriter], StoredWriter]]:
+        """A writer for each split, by its file's path in the workspace, and one for the skipped records."""
+        folder = receipt_path.parent if shard.part else shard.root / "tokens"
+        suffixes = [".h5"] + [".validation.h5"] * bool(self.settings.validation_fraction)
         with ExitStack() as stack:
-            writers = [stack.enter_context(token_files.token_writer(path, self.vocabulary)) for path in paths]
-            skipped = stack.enter_context(stored_file(shard.root, receipt_path.with_suffix(".skipped")))
+            writers = {
+                str(path.relative_to(shard.root)): stack.enter_context(token_files.token_writer(path, self.vocabulary))
+                for path in (folder / f"{receipt_path.stem}{suffix}" for suffix in suffixes)
+            }
+            yield writers, stack.enter_context(stored_file(shard.root, receipt_path.with_suffix(".skipped")))
+
+    def make(self, shard: Shard, receipt_path: Path) -> _Receipt:
+        fraction, threads = self.settings.validation_fraction, self.threads
+        if shard.part:  # The shard's cores are shared among its parts.
+            threads = max(1, threads * shard.part.raw_bytes // shard.raw.raw_bytes)
+        engines.set_threads(threads)
+        encode = engines.encoder(shard.root / "tokens", self.vocabulary, self.settings.engine, shard.raw.name)
+        with self._writing(shard, receipt_path) as (writers, skipped):
             for batch in (documents := shard.documents(skipped=skip_writer(skipped))):
                 ids, numbers = encode(batch.texts, batch.numbers), batch.numbers
                 sides = batch.are_held_out(fraction) if fraction else [False] * len(ids)
-                for side, writer in enumerate(writers):
+                for side, writer in enumerate(writers.values()):
                     chosen = [held_out == side for held_out in sides]
                     writer.add(list(compress(ids, chosen)), list(compress(numbers, chosen)))
-            files = [writer.finish(f"tokens/{path.name}") for writer, path in zip(writers, paths)]
+            files = [writer.finish(path) for path, writer in writers.items()]
         return _Receipt(documents.counts, files, skipped.stored)
+
+    def join(self, shard: Shard, receipt_path: Path, parts: Parts[_Receipt]) -> _Receipt:
+        with self._writing(shard, receipt_path) as (writers, skipped):
+            for part in parts:
+                skipped.append(shard.root / part.skipped.path)
+                for writer, file in zip(writers.values(), part.files):
+                    writer.append(shard.root, file)
+            files = [writer.finish(path) for path, writer in writers.items()]
+        return _Receipt(parts.counts, files, skipped.stored)
 
     def is_intact(self, root: Path, receipt: _Receipt) -> bool:
         files = (token_files.is_intact(root, file, self.vocabulary) for file in receipt.files)

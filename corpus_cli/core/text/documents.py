@@ -21,6 +21,7 @@ from corpus_cli.core.text.records import Bad, Fields, Records, Request, Utf8, Wr
 
 if TYPE_CHECKING:
     from corpus_cli.core.text.parquet import Parquet
+    from corpus_cli.core.text.parts import Part
 
 VERSION = 1  # In the key of every task that reads documents.
 HOPELESS = 10_000  # Bad records before the first good one, after which a shard is not read to its end.
@@ -58,7 +59,7 @@ class Reader:
         self._request, self._skipped = request, skipped
         self._documents = self._blank = self._bad = self._bytes = 0
         self._misfits = 0  # The bad records that another text field may suit.
-        self._unit = "record"
+        self._unit, self._is_part = "record", False
         self._examples: list[Words] = []
         self._samples: list[object] = []
 
@@ -76,6 +77,13 @@ class Reader:
                 advance(position - reported)
                 reported = position
             advance(file.seek(0, 2) - reported)
+
+    def read_part(self, path: Path, part: "Part") -> Iterator[Batch]:
+        """The limit on bad records holds over a whole shard, so it is left to whoever adds up the parts."""
+        self._is_part, self._bytes = True, part.size
+        for batch in self._sift(part.records(path, self._request)):
+            yield batch
+            advance(0)
 
     def read_row_groups(self, parquet: "Parquet", groups: Sequence[int]) -> Iterator[Batch]:
         self._unit = "row"
@@ -149,7 +157,7 @@ class Reader:
         return True
 
     def _is_too_many(self, count: int) -> bool:
-        return count > 0 and count / self.counts.records > self._request.settings.max_bad_fraction
+        return not self._is_part and count > 0 and count / self.counts.records > self._request.settings.max_bad_fraction
 
     def _too_many_bad(self) -> CorpusError:
         name, allowed = self._request.name, self._request.settings.max_bad_fraction

@@ -14,7 +14,7 @@ from corpus_cli.core.text.records import NOT_UTF8, Records, Request
 _BLANK = b" \t\r\n\x1a"  # DOS ends a file with 0x1a.
 
 
-def _rest_of_line(stream: BinaryIO, start: bytes, request: Request, number: int) -> bytes:
+def rest_of_line(stream: BinaryIO, start: bytes, request: Request, number: int) -> bytes:
     parts, size = [start], len(start)
     while not parts[-1].endswith(b"\n") and (part := stream.readline(CHUNK)):
         request.check_size(size, f"line {number}")
@@ -43,14 +43,17 @@ def _without_blanks(numbers: Sequence[int], lines: list[bytes]) -> tuple[list[in
     return list(compress(numbers, filled)), list(compress(lines, filled))
 
 
-def read_lines(stream: BinaryIO, request: Request) -> Iterator[Records]:
-    parser, limit, first = JsonParser(request), request.settings.max_record_size, 1
+def read_lines(stream: BinaryIO, request: Request, first: int = 1, size: int = sys.maxsize) -> Iterator[Records]:
+    """`first` is the number of the line at which the stream stands. Reading stops after `size` bytes."""
+    parser, limit = JsonParser(request), request.settings.max_record_size
     unread, stand_in = chain(request.unread, repeat(sys.maxsize)), parser.stand_in()
     dropped = next(unread)
-    while chunk := stream.read(CHUNK):
+    while chunk := stream.read(min(CHUNK, max(size, 0))):
         lines = io.BytesIO(chunk).readlines()  # Splits on \n alone, at the speed of memchr.
+        size -= len(chunk) - len(lines[-1])
         if not chunk.endswith(b"\n"):
-            lines[-1] = _rest_of_line(stream, lines[-1], request, first + len(lines) - 1)
+            lines[-1] = rest_of_line(stream, lines[-1], request, first + len(lines) - 1)
+        size -= len(lines[-1])
         numbers: Sequence[int] = range(first, first + len(lines))
         first += len(lines)
         if len(chunk) + len(lines[-1]) > limit:

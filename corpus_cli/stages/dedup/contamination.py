@@ -9,7 +9,7 @@ import numpy as np
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, sha256_of
-from corpus_cli.core.manifest import DedupManifest, Stored
+from corpus_cli.core.manifest import Counts, DedupManifest, Stored
 from corpus_cli.core.net.remote import SourceFile, unique_names
 from corpus_cli.core.settings import DedupSettings, ReadSettings
 from corpus_cli.core.shards import READER_VERSION, Shard
@@ -24,6 +24,7 @@ from corpus_cli.stages.dedup import signatures, text_kernels
 from corpus_cli.stages.dedup.shingles import Hashes, shingles_of, word_table, words_of
 from corpus_cli.stages.dedup.spills import read_spill, write_spill
 from corpus_cli.stages.kernels import preload
+from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
 
@@ -101,9 +102,13 @@ def _write_runs(path: Path, sets: list[Stored], width: int, progress: Progress) 
             spill.write(array)
 
 
+class Hits(Stored, frozen=True):
+    counts: Counts | None = None  # Release 0.1.0 stored none.
+
+
 @dataclass(frozen=True)
-class Screen(ShardTask[Stored]):
-    step, receipt, checks_when_reused = "screen", Stored, False
+class Screen(ShardTask[Hits]):
+    step, receipt, checks_when_reused = "screen", Hits, False
     sets: list[Stored]
     width: int
 
@@ -112,23 +117,29 @@ class Screen(ShardTask[Stored]):
         key = fingerprint(signatures.VERSION, READER_VERSION, *shard.identity, hashes, self.width)[:24]
         return shard.root / "dedup" / "contamination" / f"{key}.json"
 
-    def make(self, shard: Shard, receipt_path: Path) -> Stored:
+    def make(self, shard: Shard, receipt_path: Path) -> Hits:
         scratch = Workspace(shard.root).scratch
         known = read_spill(scratch / "known", np.uint64)
         items, starts = (read_spill(scratch / name, np.int64) for name in ("items", "starts"))
         shift = 65 - (len(starts) - 1).bit_length()
         with stored_file(shard.root, receipt_path.with_suffix(".hits")) as hits:
-            for batch in shard.unjudged().documents():
+            for batch in (screened := shard.unjudged().documents()):
                 runs = shingles_of(words_of(list(map(str.encode, batch.texts))), self.width)
                 found = np.empty(len(batch.texts), np.int64)
                 text_kernels.first_shared(*runs, len(found), known, starts, shift, found)
                 hits.write(np.where(found < 0, 0, items[found]).astype("<i8").data)
-        return hits.stored
+        return Hits(hits.stored.path, hits.stored.sha256, screened.counts)
 
-    def is_intact(self, root: Path, receipt: Stored) -> bool:
+    def join(self, shard: Shard, receipt_path: Path, parts: Parts[Hits]) -> Hits:
+        with stored_file(shard.root, receipt_path.with_suffix(".hits")) as hits:
+            for part in parts:
+                hits.append(shard.root / part.path)
+        return Hits(hits.stored.path, hits.stored.sha256, parts.counts)
+
+    def is_intact(self, root: Path, receipt: Hits) -> bool:
         return receipt.is_intact(root)
 
-    def agrees(self, receipt: Stored, entry: object) -> bool:
+    def agrees(self, receipt: Hits, entry: object) -> bool:
         return True  # It holds nothing but the hash of its file.
 
 

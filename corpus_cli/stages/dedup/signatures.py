@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -15,11 +16,12 @@ from corpus_cli.core.manifest import Counts, DedupManifest, JudgedShard, Stored
 from corpus_cli.core.memory import room_for_utf8
 from corpus_cli.core.settings import DedupSettings
 from corpus_cli.core.shards import READER_VERSION, Shard
-from corpus_cli.core.tables import intact, skip_writer, stored_file
+from corpus_cli.core.tables import StoredWriter, intact, skip_writer, stored_file
 from corpus_cli.core.tasks import Executor, Progress
 from corpus_cli.core.text.utf8 import encoded
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.shingles import shingles_of, signatures_of, unquote, words_of
+from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
 VERSION = 1
@@ -35,6 +37,13 @@ class SignedShard(Struct, frozen=True):
     skipped: Stored
 
 
+@contextmanager
+def _writing(root: Path, receipt_path: Path) -> Iterator[list[StoredWriter]]:
+    with ExitStack() as stack:
+        paths = map(receipt_path.with_suffix, (".minhash", ".documents", ".skipped"))
+        yield [stack.enter_context(stored_file(root, path)) for path in paths]
+
+
 @dataclass(frozen=True)
 class Signing(ShardTask[SignedShard]):
     step, receipt = "sign", SignedShard
@@ -46,11 +55,7 @@ class Signing(ShardTask[SignedShard]):
         return shard.root / "dedup" / "signatures" / f"{key}.json"
 
     def make(self, shard: Shard, receipt_path: Path) -> SignedShard:
-        with (
-            stored_file(shard.root, receipt_path.with_suffix(".minhash")) as signatures,
-            stored_file(shard.root, receipt_path.with_suffix(".documents")) as table,
-            stored_file(shard.root, receipt_path.with_suffix(".skipped")) as skipped,
-        ):
+        with _writing(shard.root, receipt_path) as (signatures, table, skipped):
             for batch in (documents := shard.unjudged().documents(unquote=unquote, skipped=skip_writer(skipped))):
                 texts = batch.utf8 or encoded(batch.texts)
                 batch.texts.clear()  # A document of 100 MB is not held twice while it is hashed.
@@ -60,6 +65,13 @@ class Signing(ShardTask[SignedShard]):
                     )
                 table.write(np.column_stack([batch.numbers, np.diff(texts.ends, prepend=0)]).astype("<u4").data)
         return SignedShard(documents.counts, signatures.stored, table.stored, skipped.stored)
+
+    def join(self, shard: Shard, receipt_path: Path, parts: Parts[SignedShard]) -> SignedShard:
+        with _writing(shard.root, receipt_path) as writers:
+            for part in parts:
+                for writer, stored in zip(writers, (part.signatures, part.documents, part.skipped)):
+                    writer.append(shard.root / stored.path)
+        return SignedShard(parts.counts, *(writer.stored for writer in writers))
 
     def is_intact(self, root: Path, receipt: SignedShard) -> bool:
         return intact(root, receipt.signatures, receipt.documents, receipt.skipped)
