@@ -112,3 +112,5 @@ def test_a_field_that_failed_is_not_remembered_and_one_that_is_remembered_is_tol
     corpus("download", body, "--text-field", "body", *here)
     refusal = corpus("download", plain, *here, status=1).stderr
     assert "Keeping from the last run: --text-field body" in refusal and "--text-field text" in refusal
+    corpus("download", "--text-field", "text", *here)
+    assert [shard.source for shard in Workspace(tmp_path / "data").downloaded().shards] == [str(plain)]

@@ -16,6 +16,7 @@ from corpus_cli import (
     DownloadSettings,
     FilterSettings,
     Processes,
+    ReadSettings,
     Threads,
     TokenizeSettings,
     Workspace,
@@ -331,3 +332,13 @@ def test_the_command_keeps_its_steps_goes_on_to_dedup_and_follows_a_new_download
     third = summary("download", tmp_path / "in", *here)
     assert (third["filter"]["removed"], third["filter"]["shards_measured"], third["dedup"]["kept"]) == (2, 1, 2)
     assert summary("filter", "--clear", *here)["dedup"]["kept"] == 4
+
+
+def test_the_text_has_the_name_of_its_field_too_and_a_field_that_equals_it_stays(tmp_path):
+    made = [{"body": "same", "title": "same"}, {"body": "long text", "title": "t"}, {"body": "no", "title": "t"}]
+    download(
+        workspace := Workspace(tmp_path / "data"),
+        DownloadSettings((write(tmp_path / "in", made),), ReadSettings("body"), False),
+    )
+    filter(workspace, FilterSettings(where="title = 'same' OR length(body) > 5"))
+    assert records(workspace) == made[:2] and tombstones(workspace)[0][2] == "t"

@@ -1,5 +1,6 @@
 """`corpus filter`."""
 
+import re
 from typing import Annotated, Any
 
 from typer import Option
@@ -30,7 +31,7 @@ def _listed(values: Several, separator: str | None = None) -> tuple[str, ...] | 
     """None where the flag is not given, so that the last value stays. An empty one turns the step off."""
     if not values:
         return None
-    parts = (part.strip() for value in values for part in (value.split(separator) if separator else [value]))
+    parts = (part.strip() for value in values for part in (re.split(separator, value) if separator else [value]))
     return tuple(dict.fromkeys(part for part in parts if part))
 
 
@@ -43,7 +44,10 @@ def _limits(last: FilterSettings, given: Several, rules: tuple[str, ...] | None)
     families = {family for name in (last.rules if rules is None else rules) for family in SETS.get(name, ())}
     owners = {rule.name: rule.set for rule in RULES} | dict.fromkeys(LINE_RULES, "c4")
     kept = [typed for typed in last.set if owners.get(typed.partition("=")[0].strip()) in (None, *families)]
-    limits = {typed.partition("=")[0].strip(): typed for typed in (*kept * (given != [""]), *(_listed(given) or ()))}
+    limits = {
+        typed.partition("=")[0].strip(): typed
+        for typed in (*kept * (given != [""]), *(_listed(given, r",(?=\s*\w+\s*=)") or ()))
+    }
     merged = tuple(typed for typed in limits.values() if typed.partition("=")[2].strip() != "default")
     return merged if given or merged != last.set else None
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from corpus_cli.core import overrides
 from corpus_cli.core.errors import CorpusError, some
-from corpus_cli.core.files import fingerprint, recall
+from corpus_cli.core.files import recall
 from corpus_cli.core.lock import Lock
 from corpus_cli.core.manifest import (
     DEFAULT_SUBSET,
@@ -71,7 +71,7 @@ class Chain:
         """Of the overrides that no table of tombstones holds."""
         removed = self.overridden("removed")
         restored = self.overridden("restored") if self.path(FilterManifest).exists() else []
-        return fingerprint(removed, restored) if removed or restored else None
+        return overrides.sha256_of(removed, restored)
 
     def _own_state(self, kind: type[Manifest], head: Any, download: Any) -> str | None:
         """What a stage's own rule says, whatever its parent."""

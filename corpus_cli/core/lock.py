@@ -7,6 +7,7 @@ import msgspec
 from msgspec import field
 from msgspec.structs import asdict, replace
 
+from corpus_cli.core import overrides
 from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import write_json
 from corpus_cli.core.filter_settings import Filters
@@ -60,6 +61,10 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
     def reads(self) -> dict[str, ReadSettings]:
         return reads_of(self.download, self.subsets, self.shards)
 
+    @property
+    def _overrides_sha256(self) -> str | None:
+        return overrides.sha256_of(self.removed, self.restored if self.filter else [])
+
     def check(self, manifest: Manifest) -> None:
         """Refuse a manifest that is not the locked one, and say what differs."""
         stage, locked = manifest.stage, self.manifests.get(manifest.stage)
@@ -110,6 +115,8 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
         elif isinstance(manifest, TokenizeManifest) and manifest.vocabulary.sha256 != self.tokenizer_sha256:
             ours, its = manifest.vocabulary.source, self.tokenize.tokenizer
             differences.append(f"the tokenizer is {ours}, not {its}" if ours != its else f"{its} has other tokens")
+        elif isinstance(manifest, TokenizeManifest) and manifest.overrides != self._overrides_sha256:
+            differences.append("other documents are restored, or removed by hand")
         return differences
 
     def _moved(self, folder: Path, to_file: bool) -> "Lock":

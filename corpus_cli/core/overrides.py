@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import write_json
+from corpus_cli.core.files import fingerprint, write_json
 from corpus_cli.core.manifest import DownloadManifest, Restored, check_version
 
 VERSION = 1
@@ -39,6 +39,10 @@ def recorded(root: Path, kind: Kind) -> list[Restored]:
 
 def record(root: Path, kind: Kind, documents: Iterable[Restored]) -> None:
     write_json(_path(root, kind), _List(VERSION, list(documents)))
+
+
+def sha256_of(removed: list[Restored], restored: list[Restored]) -> str | None:
+    return fingerprint(removed, restored) if removed or restored else None
 
 
 def in_force(entries: list[Restored], download: DownloadManifest) -> list[Restored]:

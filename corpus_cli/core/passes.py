@@ -104,7 +104,7 @@ class Pass:
         with path.open("rb") as file:
             for block in read_blocks(file):
                 yield block
-                advance((position := int(file.tell() * scale)) - reported)
+                advance((position := round(file.tell() * scale)) - reported)
                 reported = position
 
     def _stored(self) -> Iterator[Documents]:

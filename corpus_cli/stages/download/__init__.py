@@ -44,7 +44,8 @@ def _each_subset(workspace: Workspace, settings: DownloadSettings, progress: Pro
     if settings.sources:
         return [settings]
     can_go_back = known if settings.subset == DEFAULT_SUBSET else settings.subset in known
-    if not can_go_back and unfinished.get(settings.subset):
+    mends_flags = not workspace.lock and settings.read != known.get(settings.subset, ReadSettings())
+    if (mends_flags or not can_go_back) and unfinished.get(settings.subset):
         return [replace(settings, sources=unfinished[settings.subset])]
     if known and unfinished and not workspace.lock:
         progress("Going back to the sources of the last finished download; a later one did not finish.")

@@ -21,21 +21,19 @@ GIVEN = ("subset", "shard", "text")  # Columns that a query gets from elsewhere.
 Columns = dict[str, np.ndarray | list[Any]]
 
 
-def _without_bulk(value: Any, text: str) -> Any:
-    """The text and binary data, such as images, are not stored a second time."""
+def _without_bulk(value: Any, text: str, keys: set[str]) -> Any:
+    """Neither the text, which lies under one of `keys`, nor binary data such as an image is stored a second time."""
     if isinstance(value, dict):
-        return {key: _without_bulk(item, text) for key, item in value.items() if not _is_bulk(item, text)} or None
+        rest = ((key, item) for key, item in value.items() if not (item == text and key.lower() in keys))
+        return {key: _without_bulk(item, text, keys) for key, item in rest} or None
     if isinstance(value, list):
-        return [None if _is_bulk(item, text) else _without_bulk(item, text) for item in value]
-    return value
+        return [_without_bulk(item, text, keys) for item in value]
+    return None if isinstance(value, bytes) else value
 
 
-def _is_bulk(value: Any, text: str) -> bool:
-    return isinstance(value, bytes) or (isinstance(value, str) and value == text)
-
-
-def field_columns(records: Sequence[Fields], texts: Sequence[str]) -> dict[str, list[Any]]:
-    fields = [_without_bulk(record, text) or {} for record, text in zip(records, texts)]
+def field_columns(records: Sequence[Fields], texts: Sequence[str], text_field: str) -> dict[str, list[Any]]:
+    keys = {"text", text_field.lower(), text_field.lower().rpartition(".")[2]}
+    fields = [_without_bulk(record, text, keys) or {} for record, text in zip(records, texts)]
     names = list(dict.fromkeys(name for record in fields for name in record))[:MAX_COLUMNS]
     return {name: [record.get(name) for record in fields] for name in names}
 
@@ -58,8 +56,8 @@ def _array(values: Any, kind: pa.DataType | None) -> pa.Array:
 class Spool:
     """Batches wait in a scratch file until every column and its type are known."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._batches = file, 0
+    def __init__(self, file: BinaryIO, text_field: str) -> None:
+        self._file, self._text_field, self._batches = file, text_field, 0
         self._measures: Types = {}
         self._fields: Types = {}
 
@@ -91,7 +89,8 @@ class Spool:
     def schema(self) -> pa.Schema:
         types = self._measures | {name: self._fields[field] for field, name in self._field_names().items()}
         return pa.schema(
-            {name: pa.string() if kind is None else kind for name, kind in types.items()}, {"version": str(VERSION)}
+            {name: pa.string() if kind is None else kind for name, kind in types.items()},
+            {"version": str(VERSION), "text_field": self._text_field},
         )
 
     def _record_batches(self) -> Iterator[pa.RecordBatch]:

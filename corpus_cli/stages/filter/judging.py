@@ -70,7 +70,8 @@ def _by_language(table: pa.Table, languages: tuple[str, ...]) -> Refusal:
 
 
 def _by_condition(table: pa.Table, condition: Evaluator, names: list[str], text: str) -> Refusal:
-    shown, limit = [name for name in names if name != "text"], cell(text)
+    limit = cell(text)
+    shown = [name for name in names if table[name].type != pa.large_string()]  # All but the text.
 
     def rows(at: np.ndarray) -> list[tuple[str, str, str]]:
         values = zip(*(table[name].take(at).to_pylist() for name in shown)) if shown else [()] * len(at)

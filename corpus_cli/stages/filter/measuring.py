@@ -110,7 +110,7 @@ def _apply_functions(reading: Reading, shard: Shard, batch: Documents, texts: li
 
 def measure_batch(reading: Reading, shard: Shard, batch: Documents) -> _Measured:
     """Every step runs on every document, so that no later change of a limit finds one unmeasured."""
-    fields: Columns = {**field_columns(batch.fields or [], batch.texts)}
+    fields: Columns = {**field_columns(batch.fields or [], batch.texts, shard.read.text_field)}
     originals = texts = utf8.encoded(batch.texts)
     measures: Columns = {"record": np.array(batch.numbers, np.int64), **_origins(batch, fields)}
     measures["original_bytes"] = np.diff(originals.ends, prepend=0)
@@ -169,7 +169,7 @@ class Measure(ShardTask[MeasuredShard]):
             edits_writer(root, texts_path, is_complete) as writer,
             tempfile.TemporaryFile(dir=receipt_path.parent) as scratch,
         ):
-            spool = Spool(scratch)
+            spool = Spool(scratch, shard.read.text_field)
             for batch in (documents := shard.documents(whole=True, skipped=skip_writer(skipped))):
                 with room_for(shard.raw.name, batch.numbers, batch.texts, MEMORY_PER_BYTE):
                     measures, fields, texts, originals = measure_batch(reading, shard, batch)
@@ -195,7 +195,7 @@ class Measure(ShardTask[MeasuredShard]):
         """The columns that the shard's first batch gives, with no classifier run."""
         reading = self.reading(shard)
         with tempfile.TemporaryFile() as scratch:
-            spool = Spool(scratch)
+            spool = Spool(scratch, shard.read.text_field)
             if batch := next(iter(shard.documents(whole=True)), None):
                 measures, fields, *_ = measure_batch(replace(reading, classifiers=()), shard, batch)
                 for classifier in reading.classifiers:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import read_range, sha256_of
-from corpus_cli.core.filter_settings import Filters, SubsetFilter
+from corpus_cli.core.filter_settings import Filters, FilterSettings, SubsetFilter
 from corpus_cli.core.manifest import DownloadManifest, FilteredShard, FilterManifest, Slice, Stored
 from corpus_cli.core.receipts import cached
 from corpus_cli.core.shards import Shard, current_shards
@@ -109,6 +109,7 @@ def run_filters(
     root, shards, download = workspace.root, current_shards(chain, FilterManifest), chain.held(DownloadManifest)
     for gone in [entry.subset for entry in filters.subsets if entry.subset not in download.reads]:
         filters = filters.for_subset(gone, None)
+    filters = filters if filters.each else Filters(FilterSettings())
     described = {settings: steps_of(settings) for settings in {*filters.each, *map(filters.of, download.reads)}}
     steps = {subset: described[filters.of(subset)] for subset in download.reads}
     hashed = Filters(subsets=tuple(SubsetFilter(subset, its.hashed) for subset, its in steps.items()))

@@ -15,11 +15,12 @@ BATCH_ROWS = 1 << 16
 
 def unified(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """A column that a shard lacks is null there. One whose types disagree is text."""
-    distinct = {schema.to_string(truncate_metadata=True): schema for schema in schemas}.values()
+    distinct = {schema.serialize().to_pybytes(): schema for schema in schemas}.values()
     types = merge_types(dict(zip(schema.names, schema.types)) for schema in distinct)
     fields = {name: pa.string() if kind is None else kind for name, kind in types.items()}
     fields |= {name: pa.string() for name in ("url", "domain", "language") if fields.get(name) == pa.null()}
-    return pa.schema(fields | dict.fromkeys(GIVEN, pa.string()))
+    text_fields = [name for schema in distinct if (name := schema.metadata[b"text_field"].decode()) not in fields]
+    return pa.schema(fields | dict.fromkeys([*GIVEN, *text_fields], pa.string()))
 
 
 def stored_schema(paths: Iterable[Path]) -> pa.Schema:
@@ -47,13 +48,14 @@ def tables(shard: Shard, schema: pa.Schema) -> Iterator[pa.Table]:
         names = [name for name in dict.fromkeys(["record", *schema.names]) if name in file.schema_arrow.names]
         given = {"subset": shard.raw.subset, "shard": shard.raw.name}
         batches = (pa.Table.from_batches([batch]) for batch in _stored_batches(file, names))
-        for stored, texts in _beside(batches, _texts(shard) if "text" in schema.names else None):
+        text_names = {"text", shard.read.text_field}.intersection(schema.names).difference(names)
+        for stored, texts in _beside(batches, _texts(shard) if text_names else None):
             table = {"record": stored["record"]}
             for field in schema:
                 if field.name in names:
                     table[field.name] = _conformed(stored[field.name].combine_chunks(), field.type)
-                elif field.name == "text":
-                    table["text"] = pa.array(texts, pa.large_string())
+                elif field.name in text_names:
+                    table[field.name] = pa.array(texts, pa.large_string())
                 else:
                     table[field.name] = pa.repeat(pa.scalar(given.get(field.name), field.type), len(stored))
             yield pa.table(table)
