@@ -36,6 +36,7 @@ _KEYS = {
 }
 
 
+_LISTS = ("sources", "include", "exclude", "decontaminate", "block_urls", "python", "classifier", "set")
 _RUN_FLAGS = ("dir", "workers", "executor", "ray_address", "lock")  # They say how to build, not what.
 
 
@@ -56,7 +57,7 @@ def _table(name: str, table: object, keys: set[str]) -> dict[str, Any]:
             raise UsageError(f"[{name}] has no key {typed!r}; {_misplaced(key) or suggestion(typed, flags)}")
         if key in values:
             raise UsageError(f"[{name}] has {typed!r} twice, in two spellings; keep one")
-        if key in ("sources", "decontaminate", "block_urls", "python", "classifier", "set") and isinstance(value, str):
+        if key in _LISTS and isinstance(value, str):
             value = [value]
         values[key] = parse_size(value) if key in ("memory", "max_record_size") else value
     return values

@@ -51,6 +51,8 @@ class Source:
         allow_partial: Of a raw source: accept a Hub data set of which only the first part was converted to Parquet.
         separator: Of a raw source: what splits plain text into documents: "line", "blank-line" or any other string.
         base_url: Of a raw source: what the relative lines of its lists lead from.
+        include: Of a raw source: globs. Only the files of its folders and archives that fit one are read.
+        exclude: Of a raw source: globs of the files to leave out.
     """
 
     path: str | os.PathLike[str] | Sequence[str]
@@ -67,6 +69,8 @@ class Source:
     allow_partial: bool = False
     separator: str | None = None
     base_url: str | None = None
+    include: str | Sequence[str] = ()
+    exclude: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         paths = self.path if isinstance(self.path, list | tuple) else [self.path]
@@ -104,7 +108,8 @@ class Source:
     @property
     def read(self) -> ReadSettings:
         size = parse_size(self.max_record_size)
-        return ReadSettings(self.text_field, float(self.max_bad_fraction), size, self.separator)
+        globs: Any = self.include, self.exclude
+        return ReadSettings(self.text_field, float(self.max_bad_fraction), size, self.separator, *globs)
 
 
 def named_sources(sources: Any, lock: StrPath | None) -> dict[str, Source]:

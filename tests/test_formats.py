@@ -127,7 +127,7 @@ def test_the_same_documents_in_every_format_give_the_same_ids(tmp_path, gpt2):
 
     (tmp_path / "in").mkdir()
     for index, data in enumerate([*FORMATS.values(), *(text.encode() for text in TEXTS)]):
-        (tmp_path / f"in/{index:02}").write_bytes(data)
+        (tmp_path / f"in/{index:02}.{'json' if index < len(FORMATS) else 'txt'}").write_bytes(data)
     recipe = Recipe(DownloadSettings((str(tmp_path / "in"),), dedup=False), tokenize=TokenizeSettings(gpt2))
     build(Workspace(tmp_path / "data"), recipe)
     tokenizer = Tokenizer.from_file(f"{gpt2}/tokenizer.json")
@@ -166,7 +166,7 @@ def test_a_flipped_bit_under_a_checksum_is_an_error(read, kind):
         ("a.jsonl", b'{"id": 1, "body": "x"}\n', "'body'.*--text-field"),
         ("a.parquet", parquet({"body": ["x"]}), "'body'.*--text-field"),
         ("a.parquet", parquet({"text": [1]}), "does not hold strings"),
-        ("a.tar", tar([("a.jsonl", LINES)]), "'jsonl'.*--text-field"),
+        ("a.tar", tar([(f"{i}.{kind}", b"x") for i in "01" for kind in ("jpg", "cap")]), "'cap'.*--text-field"),
         ("a.tar", tar([("a.txt", b"x"), ("a.txt", b"y")]), "twice"),
         ("a.jsonl", jsonl(["x"]) + '{"text": "é"}\n'.encode("latin-1"), "line 2: .*UTF-8"),
         ("a.txt", "déjà".encode("latin-1"), "UTF-8"),
@@ -188,7 +188,7 @@ def test_a_flipped_bit_under_a_checksum_is_an_error(read, kind):
         ("paths", b"crawl/1/a.wet.gz\r\ncrawl/1/b.wet.gz\r\n", "list of sources.*--base-url"),
         ("a.lst", b"/data/en/part-0\n/data/en/part-1\n", "list of sources"),
         ("get.sh", b"wget http://127.0.0.1/a\nwget http://127.0.0.1/b\n", "list of sources"),
-        ("a", b"PK\x03\x04....", "zip"),
+        ("a", b"PK\x03\x04....", "not a zip"),
         ("a.list", b"# shards\nhttp://127.0.0.1/a\ns3://bucket/b\n", r"list of sources.*\.txt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -200,7 +200,7 @@ WRONG = {
     "a.parquet": (parquet(pa.Table.from_pylist(ROWS).append_column("image", [[b"\xff"] * 40])), BOTH),
     "a.arrow": (arrow(pa.Table.from_pylist(ROWS)), BOTH),
     "a.csv": ('Title\n\nid;price;Body Text;empty\n1;2,5;some words;\n2;3;"more\nwords";\n', ["Body Text"]),
-    "a.tar": (tar((f"{row['id']}.json", json.dumps(row).encode()) for row in ROWS), BOTH),
+    "a.tar": (tar((f"{row['id']}.json", json.dumps(row | {"tags": 1}).encode()) for row in ROWS), BOTH),
     "quoted key.jsonl": ('{"a\\"b": "x", "": "y", "n": [1]}\n' * 2, ['a"b']),
     "numbers.jsonl": ('{"id": 1, "tags": ["x"]}\n' * 2, []),
 }

@@ -132,11 +132,12 @@ def test_a_list_on_a_server_may_not_name_local_files(tmp_path):
 def test_a_folder_gives_its_data_in_order_and_says_what_it_leaves_out():
     make("b.jsonl", "a/z.txt", "a.jsonl", "README.md", ".DS_Store", ".git/config", "_SUCCESS", folder=".store/set")
     Path(".store/set/a/up").symlink_to("..")
+    Path(".store/set/a/z.txt").write_text("Prose.")
     notes = []
-    assert take(".store/set", notes=notes) == ["a.jsonl", "a/z.txt", "b.jsonl"]
+    assert take(".store/set", notes=notes) == ["a.jsonl", "Prose.", "b.jsonl"]
     assert [note for note in notes if "README.md" in str(note)]
     assert take(".store/set/*.jsonl") == ["a.jsonl", "b.jsonl"]
-    assert take(".store/set/**/*.txt") == ["a/z.txt"]
+    assert take(".store/set/**/*.txt") == ["Prose."]
     assert take(".store/set/README.md") == ["README.md"]
 
 

@@ -57,6 +57,12 @@ def download(
     separator: Annotated[
         str | None, Option(help="Split plain text at line, blank-line or any other string; '' turns it off.")
     ] = None,
+    include: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Take only such files of folders and archives. Repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Leave such files out. Repeatable; '' forgets the last ones.")
+    ] = None,
     base_url: Annotated[str | None, Option(help="What the relative lines of lists lead from.")] = None,
     limit: Annotated[int | None, Option(help="Take only the first N shards.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the files and their sizes, and fetch none.")] = False,
@@ -85,6 +91,8 @@ def download(
         max_bad_fraction=max_bad_fraction,
         max_record_size=None if max_record_size is None else parse_size(max_record_size),
         separator=separator,
+        include=tuple(include) if include else None,
+        exclude=tuple(exclude) if exclude else None,
     )
     dedups = not no_dedup and not (workspace.lock and not workspace.lock.dedup)
     cache = str(cache_dir.expanduser().resolve()) if cache_dir else None
@@ -98,7 +106,9 @@ def download(
         with display.progress() as progress:
             files = stage.list_sources(workspace, settings, transfers, progress)
         total = sum(file.size or 0 for file in files)
-        lines = [f"{'unknown' if file.size is None else format_size(file.size):>11}  {file.source}" for file in files]
+        sizes = ["unknown" if file.size is None else format_size(file.size) for file in files]
+        packs = [f" ({file.name}, {len(file.members):,} files)" * bool(file.members) for file in files]
+        lines = [f"{size:>11}  {file.source}{pack}" for size, file, pack in zip(sizes, files, packs)]
         listed = [{"source": file.source, "bytes": file.size} for file in files]
         summary: dict[str, Any] = {"shards": len(files), "bytes": total, "bytes_fetched": 0, "files": listed}
         return display.result(as_json, summary, "\n".join([*lines, f"{len(files):,} files, {total:,} bytes."]))
@@ -109,6 +119,9 @@ def download(
             manifest, fetched = stage.download(workspace, settings, transfers, progress)
         summary = {"shards": len(manifest.shards), "bytes_fetched": fetched, "manifest_sha256": manifest.sha256}
         text = f"Holding {len(manifest.shards):,} verified shards in {workspace.raw}; fetched {format_size(fetched)}."
+        summary["files_left_out"] = manifest.files_left_out
+        if manifest.files_left_out:
+            text += f"\nLeft out {manifest.files_left_out:,} files, listed in manifests/left-out.csv."
         if filters and manifest.dedup:
             from corpus_cli.stages.filter import filter
 

@@ -9,7 +9,8 @@ from corpus_cli.core.shards import Shard, shards_after
 Ledger = dict[str, int]
 REMOVALS = ("filtered", "duplicates", "contaminated", "removed_by_hand")
 LOSSES = ("blank", "bad", *REMOVALS)
-_ORDER = ("shards", "raw_bytes", "decompressed_bytes", "records", "blank", "bad", "documents", *REMOVALS, "kept")
+_FILES = ("files_left_out", "shards", "raw_bytes", "decompressed_bytes")
+_ORDER = (*_FILES, "records", "blank", "bad", "documents", *REMOVALS, "kept")
 
 
 def _overridden(shard: Shard, lines: Ledger) -> None:

@@ -23,6 +23,7 @@ from corpus_cli.core.manifest import (
 )
 from corpus_cli.core.manifest.base import CIRCUMSTANCES, InSubset, Record
 from corpus_cli.core.manifest.download import reads_of
+from corpus_cli.core.origin import Origin
 from corpus_cli.core.settings import DedupSettings, ReadSettings, Settings, TokenizeSettings
 
 VERSION = 2
@@ -31,6 +32,8 @@ VERSION = 2
 class LockedShard(InSubset, frozen=True, forbid_unknown_fields=True):
     source: str
     sha256: str
+    origin: Origin | None = None
+    reading: str = ""
 
 
 def _refuse(stage: str, differences: list[str]) -> None:
@@ -127,12 +130,16 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
                 return place if place.startswith("../") else f"./{place}"
             return os.path.normpath(folder / place) if not to_file and place.startswith(("./", "../")) else place
 
+        def moved(shard: LockedShard) -> LockedShard:
+            origin = shard.origin and replace(shard.origin, folder=move(shard.origin.folder))
+            return replace(shard, source=move(shard.source), origin=origin)
+
         return replace(
             self,
             filter=self.filter and self.filter.mapped(lambda settings: settings.with_places(move)),
             dedup=self.dedup and replace(self.dedup, decontaminate=tuple(map(move, self.dedup.decontaminate))),
             tokenize=replace(self.tokenize, tokenizer=move(self.tokenize.tokenizer)),
-            shards=[replace(shard, source=move(shard.source)) for shard in self.shards],
+            shards=list(map(moved, self.shards)),
         )
 
 

@@ -60,7 +60,8 @@ class Pass:
     ) -> None:
         self._shard, self._as_utf8 = shard, bool(unquote)
         self._reads_raw = whole or not (shard.edits and shard.edits.is_complete)
-        request = Request(shard.raw.source, shard.read, whole, None if shard.edits else unquote, shard.gone())
+        raw, unquote = shard.raw, None if shard.edits else unquote
+        request = Request(raw.source, shard.read, whole, unquote, shard.gone(), raw.origin, raw.reading)
         self._reader = Reader(request, skipped)
 
     @property

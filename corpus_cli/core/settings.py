@@ -67,14 +67,21 @@ class ReadSettings(Settings, frozen=True):
         max_bad_fraction: The share of a shard's records that may be skipped as bad.
         max_record_size: A record of more bytes is an error.
         separator: What splits plain text into documents: "line", "blank-line", or any other string.
+        include: Globs. Only the files of a folder or an archive that fit one are taken.
+        exclude: Globs. The files of a folder or an archive that fit one are left out.
     """
 
     text_field: str = always("text")
     max_bad_fraction: float = always(0.01)
     max_record_size: int = always(256 * MIB)
     separator: str | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        for name in ("include", "exclude"):
+            globs = getattr(self, name)  # An empty one turns remembered ones off.
+            force_setattr(self, name, tuple(filter(None, [globs] if isinstance(globs, str) else globs)))
         if self.separator == "":  # It turns a remembered one off, and must hash as none does.
             force_setattr(self, "separator", None)
         require(isinstance(self.separator, str | None), "--separator must be line, blank-line or another string")

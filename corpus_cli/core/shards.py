@@ -8,11 +8,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from corpus_cli.core.chain import STAGES, Chain
 from corpus_cli.core.errors import CorpusError, as_flag
 from corpus_cli.core.files import sha256_of
 from corpus_cli.core.manifest import Counts, DownloadManifest, Manifest, RawShard, Stored, Table
 from corpus_cli.core.manifest.filter import Edits
+from corpus_cli.core.origin import AS_FOLDER, AS_SAMPLES
 from corpus_cli.core.overrides import KINDS
 from corpus_cli.core.passes import Pass, Unquote
 from corpus_cli.core.settings import DEFAULT_SUBSET, ReadSettings
@@ -43,7 +46,11 @@ class Shard:
     @property
     def identity(self) -> tuple[Any, ...]:
         """All that the texts depend on, for the key of a task that reads them. Removals are not part of it."""
-        return self.raw.sha256, self.read, *([self.edits.content] if self.edits else [])
+        raw, read, edits = self.raw, self.read, [self.edits.content] if self.edits else []
+        if raw.reading in (AS_FOLDER, AS_SAMPLES):
+            return raw.sha256, read, raw.reading, raw.origin and raw.origin.path, *edits
+        read = msgspec.structs.replace(read, include=(), exclude=())  # They choose among shards, and change none.
+        return raw.sha256, read, *filter(None, [raw.reading]), *edits
 
     def unjudged(self) -> "Shard":
         """The same with no document removed."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from corpus_cli.core.folders.shards import check_folders
 from corpus_cli.core.manifest import Manifest
 from corpus_cli.core.receipts import cached
 from corpus_cli.core.settings import MIB
@@ -124,6 +125,7 @@ def run_on_shards(
     run, owners = secrets.token_hex(8), []  # A task that outlives its command must not meet the next one's offers.
     for index, shard in enumerate(shards):
         is_large = shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES and task.can_join(shard) and not shard.edits
+        is_large = is_large and not (shard.raw.origin or shard.raw.reading)
         offers = Offers(Workspace(shard.root).offers / f"{run}-{index}") if is_large else None
         owners.append(_Own(shard, entries.get(shard.raw.name), offers))
     items = [*owners, *_helpers(task, owners, executor.workers)]
@@ -132,6 +134,9 @@ def run_on_shards(
     finally:
         for folder in {owner.offers.folder.parent for owner in owners if owner.offers}:
             shutil.rmtree(folder, ignore_errors=True)
+    counts: list[Any] = [getattr(receipt, "counts", None) for receipt, _ in results]
+    if all(counts):
+        check_folders(shards, counts)
     return Done([receipt for receipt, _ in results], sum(is_new for _, is_new in results))
 
 

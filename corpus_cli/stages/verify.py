@@ -91,5 +91,7 @@ def pin(workspace: Workspace, path: str | Path) -> lock.Lock:
     fields |= {name: value for manifest in manifests for name, value in manifest.pinned().items()}
     fields |= {kind: chain.overridden(kind) for kind in overrides.KINDS}
     fields["manifests"] = {manifest.stage: manifest.sha256 for manifest in manifests}
+    if any(shard["origin"] for shard in fields["shards"]):
+        fields["version"] = max(fields["version"], 2)
     lock.write_lock(path, pinned := msgspec.convert(msgspec.to_builtins(fields), lock.Lock))
     return pinned

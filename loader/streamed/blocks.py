@@ -15,6 +15,8 @@ from msgspec import Struct
 from corpus_cli.core import engines, token_files
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, sha256_of, write_bytes
+from corpus_cli.core.folders.contents import ARCHIVE_SUFFIXES, suffix_of
+from corpus_cli.core.folders.packing import stamp_of, write_pack
 from corpus_cli.core.manifest import TokenFile, Vocabulary
 from corpus_cli.core.net.fetch import fetch
 from corpus_cli.core.net.ranges import Changed, RangeReader
@@ -32,7 +34,7 @@ from loader.streamed.cache import Cache, CacheEntry
 TAIL_BYTES = 64 * KIB  # Most Parquet footers fit, and so take one request.
 MAX_FOOTER = 256 * MIB
 RECEIPTS = 4 * KIB  # Room for an entry's small files.
-COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".parquet")
+COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".parquet", ".zip", ".tgz")
 Claim = Callable[[int], None]
 
 
@@ -58,7 +60,7 @@ def _text_bytes(file: SourceFile) -> int:
 
 def _download(file: SourceFile) -> int:
     """What lies on disk beside a block while it is tokenized."""
-    return 0 if file.is_local or _by_ranges(file) else file.size or 0
+    return 0 if (file.is_local and not file.pack) or _by_ranges(file) else file.size or 0
 
 
 class Blocks:
@@ -94,6 +96,10 @@ class Blocks:
                 raise Changed(error.problem, fix, file=error.file) from None
 
     def _key(self, file: SourceFile, *parts: object) -> str:
+        if file.pack:
+            return fingerprint(token_files.VERSION, documents.VERSION, stamp_of(file), parts)[:32]
+        if file.origin or (file.reading is None and suffix_of(file.name) in ARCHIVE_SUFFIXES):
+            parts = (*parts, file.origin and (file.origin.role, file.origin.path))  # It may give other texts.
         version = os.stat(file.url).st_mtime_ns if file.is_local else file.validator
         content = (not file.is_local and (file.sha256 or file.git_oid)) or (unsigned(file.url), file.size, version)
         return fingerprint(token_files.VERSION, documents.VERSION, content, parts)[:32]
@@ -178,7 +184,9 @@ class Blocks:
                     stream.expect(parquet.single_reads(block.row_groups))
                 yield from reader.read_row_groups(parquet, block.row_groups)
             return
-        if file.is_local:
+        if file.pack:
+            write_pack(file, raw, self._options.network, self._received)
+        elif file.is_local:
             raw = Path(file.url)
             if raw.stat().st_size != file.size or (file.sha256 and sha256_of(raw) != file.sha256):
                 raise CorpusError(f"{raw} is not the file that was listed: its size or sha256 differs")
@@ -206,7 +214,8 @@ class Blocks:
             claim(taken)
             advance(0)
 
-        reader = documents.Reader(Request(block.file.source, self._read))
+        request = Request(block.file.source, self._read, origin=block.file.origin, reading=block.file.reading)
+        reader = documents.Reader(request)
         try:
             encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.name)
             with self._explained(), token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:

@@ -1,6 +1,7 @@
 """The files of a raw source. One process asks the servers, and the rest read its answer from the cache."""
 
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -9,17 +10,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corpus_cli.core.files import digest_ranges, fingerprint, locked
+from corpus_cli.core.folders.left_out import LeftOut, note
+from corpus_cli.core.folders.listing import as_file
 from corpus_cli.core.net.http import hub_endpoint
 from corpus_cli.core.net.lists import Entry, may_be_list, read_entries
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.remote import SourceFile
-from corpus_cli.core.net.sources import resolve
+from corpus_cli.core.net.sources import Selection, resolve
 from corpus_cli.core.net.urls import is_http, public, scheme_of, unsigned
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import KIB, Network, require
 from loader.source import Source
 
 SAMPLE = 64 * KIB
+PACK_SAMPLE = 16  # Files.
+EXPECTED_REASONS = ("hidden", "about the data", "excluded", "not included", "a workspace's output")
 CACHE_FOLDERS = ("blocks", "locks", "listings", "tokenizers", "packing")
 
 
@@ -35,6 +40,10 @@ class PinnedFiles(Struct, frozen=True):
 
 def _identity(file: SourceFile) -> object:
     """What tells a file from another, wherever it lies. A local one is sampled, as hashing it would delay the start."""
+    if file.pack:
+        sample = file.members[:: 1 + len(file.members) // PACK_SAMPLE]
+        paths = fingerprint([(member.path, member.size) for member in file.members])
+        return paths, [_identity(as_file(file.root, member)) for member in sample]
     if file.is_local:
         with open(file.url, "rb") as stream:
             size = stream.seek(0, 2)
@@ -42,13 +51,28 @@ def _identity(file: SourceFile) -> object:
     return file.sha256 or file.git_oid or (unsigned(file.url), file.size, file.validator)
 
 
-def list_source(source: Source, folder: Path, network: Network, pins: dict[str, str]) -> PinnedFiles:
-    """`pins` holds Hub sources to the commits of an earlier run."""
+def _warn(rows: list[LeftOut]) -> None:
+    """There is no table to list them in. Those that anyone would expect to be left out are passed over."""
+    if rows := [row for row in rows if row.reason not in EXPECTED_REASONS]:
+        warnings.warn(note(rows[0].source, rows), stacklevel=1)
+
+
+def list_source(
+    source: Source, folder: Path, network: Network, pins: dict[str, str], by_rules: bool = True
+) -> PinnedFiles:
+    """`pins` holds Hub sources to the commits of an earlier run. Without `by_rules`, folders and tars are read as they
+    were for a state of version 1."""
+    listing = _listing(source, folder, network, pins, by_rules)
+    return listing if by_rules else replace(listing, files=[replace(file, reading="") for file in listing.files])
+
+
+def _listing(source: Source, folder: Path, network: Network, pins: dict[str, str], by_rules: bool) -> PinnedFiles:
     own = tuple(f"{folder.parent / name}/" for name in CACHE_FOLDERS)  # The cache may lie in a source's folder.
 
     def ask(entries: list[Entry]) -> PinnedFiles:
         spelt = [entry._replace(source=pins.get(entry.source, entry.source)) for entry in entries]
-        files, pinned = resolve(spelt, folder, network, allow_partial=source.allow_partial)
+        selection = Selection(source.read, by_rules, tuple(f"{os.path.realpath(place)}/" for place in own), _warn)
+        files, pinned = resolve(spelt, folder, network, allow_partial=source.allow_partial, selection=selection)
         files = [file for file in files if not (file.is_local and os.path.realpath(file.url).startswith(own))]
         require(files, f"{source.shown} holds no data files; check the path")
         with ThreadPoolExecutor(8) as pool:
@@ -66,6 +90,8 @@ def list_source(source: Source, folder: Path, network: Network, pins: dict[str, 
     stand_ins = {url: stand_in for stand_in, url in urls.items()}
     typed: list[object] = [(unsigned(entry.source), entry.sha256) for entry in entries]
     typed = typed or [*source.places, *filter(None, [source.base_url])]
+    if by_rules and (len(urls) < len(entries) or not entries):  # Some of them may be folders.
+        typed.append((source.text_field, source.read.include, source.read.exclude))
     path = folder / f"{fingerprint(hub_endpoint(), typed, pins, source.allow_partial)[:32]}.files.json"
     with locked(path.with_suffix(".lock")):
         # To drop a listing of version 1 could move a run to newer files.

@@ -30,6 +30,7 @@ from loader.stored.rows import Rows, RowTable
 from loader.stored.token_array import ShardFile, TokenArray
 from loader.streamed.blocks import Block, BlockReceipt, Blocks
 from loader.streamed.cache import Cache, CacheEntry
+from loader.streamed.folder_limit import FolderLimit
 from loader.streamed.listing import PinnedFiles, list_source
 from loader.streamed.warming import Warmer
 
@@ -49,21 +50,25 @@ class StreamedSource:
         for advice in engines.advice(options.tokenizers, vocabulary, options.engine, bool(options.eos_token)):
             warnings.warn(str(advice.worded(as_argument)), stacklevel=1)
 
-    def _list(self, pins: dict[str, str]) -> PinnedFiles:
-        return list_source(self._source, self.cache.folder / "listings", self._options.network, pins)
+    def _list(self, pins: dict[str, str], by_rules: bool = True) -> PinnedFiles:
+        return list_source(self._source, self.cache.folder / "listings", self._options.network, pins, by_rules)
 
     def _adopt(self, listing: PinnedFiles) -> None:
+        self._limit = FolderLimit(listing.files, self._source.max_bad_fraction)
         self._listing, self._group = listing, lru_cache(maxsize=4)(self._windows_of)
         self.state = SourceState(self.identity_of(listing), pins=listing.pins, ends={}, window_cut=WINDOW_CUT)
+        self.state = replace(self.state, folder_rules=listing.files[0].reading is None)
 
     def identity_of(self, listing: PinnedFiles) -> dict[str, str | int]:
         order = {"block_size": self._options.block_size, "shuffle_window": self._options.shuffle_window}
         separator = {"separator": self._source.separator} if self._source.separator else {}  # Older states have none.
-        return {"data": listing.identity, "text_field": self._source.text_field, **separator, **order}
+        globs = {name: repr(value) for name in ("include", "exclude") if (value := getattr(self._source.read, name))}
+        return {"data": listing.identity, "text_field": self._source.text_field, **separator, **globs, **order}
 
     def listing_for(self, saved: SourceState) -> PinnedFiles:
         with flags_as_arguments(), cache_errors(self.cache.folder):
-            return self._listing if (saved.pins or {}) == self._listing.pins else self._list(saved.pins or {})
+            is_same = (saved.pins or {}, saved.folder_rules) == (self._listing.pins, self.state.folder_rules)
+            return self._listing if is_same else self._list(saved.pins or {}, saved.folder_rules)
 
     def check_state(self, saved: SourceState | None) -> None:
         if saved and saved.window_cut not in (None, WINDOW_CUT):
@@ -123,6 +128,7 @@ class StreamedSource:
         table = row_table(array, options, cached=False)
         if (place := (window.epoch, window.group, window.index)) > self._counted:
             self._counted = place
+            self._limit.check(blocks, [made for _, made in held])
             self._account(held, array.tokens, table.count)
         if window.rows not in (None, table.count):
             raise CorpusError(f"{self._source.shown} has changed: a window has {table.count} rows, not {window.rows}")

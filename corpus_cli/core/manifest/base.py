@@ -15,6 +15,7 @@ from msgspec.structs import asdict, force_setattr, replace
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, sha256_of
+from corpus_cli.core.origin import Origin
 from corpus_cli.core.settings import DEFAULT_SUBSET, always
 
 VERSION = 2
@@ -41,9 +42,13 @@ class RawShard(InSubset, frozen=True):
     path: str
     sha256: str
     raw_bytes: int
+    origin: Origin | None = None  # Not hashed, like `source`.
+    reading: str = ""
+    files_left_out: int | None = None  # Of the whole subset, on its first shard. Not hashed.
 
     def ledger(self) -> dict[str, int]:
-        return {"shards": 1, "raw_bytes": self.raw_bytes}
+        left_out = {"files_left_out": self.files_left_out} if self.files_left_out else {}
+        return {"shards": 1, "raw_bytes": self.raw_bytes, **left_out}
 
 
 class Counts(Record, frozen=True):

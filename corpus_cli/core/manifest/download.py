@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from corpus_cli.core.errors import UsageError, suggestion
-from corpus_cli.core.manifest.base import InSubset, Manifest, RawShard, Record, Vouched
+from corpus_cli.core.manifest.base import CIRCUMSTANCES, InSubset, Manifest, RawShard, Record, Vouched
 from corpus_cli.core.settings import ReadSettings
 
 _VERSION_1_KEYS = {*msgspec.to_builtins(ReadSettings()), "name", "source", "path", "sha256", "raw_bytes"}
@@ -25,6 +25,7 @@ def reads_of(default: ReadSettings, subsets: list[Subset], shards: Sequence[InSu
 
 class DownloadManifest(Manifest, frozen=True, kw_only=True):
     stage: ClassVar[str] = "download"
+    circumstances: ClassVar[frozenset[str]] = CIRCUMSTANCES | {"origin", "files_left_out"}
     settings: ReadSettings  # Of the default subset.
     dedup: bool  # Whether tokenize waits for dedup.
     subsets: list[Subset] = msgspec.field(default_factory=list)  # The others.
@@ -43,9 +44,14 @@ class DownloadManifest(Manifest, frozen=True, kw_only=True):
         keys = {key for fields in msgspec.to_builtins([self.settings, *self.shards]) for key in fields}
         return 1 if keys <= _VERSION_1_KEYS | self.circumstances else 2
 
+    @property
+    def files_left_out(self) -> int:
+        return sum(shard.files_left_out or 0 for shard in self.shards)
+
     def vouched(self) -> list[Vouched]:
         return list(self.shards)
 
     def pinned(self) -> dict[str, Any]:
-        shards = [{"source": shard.source, "sha256": shard.sha256, "subset": shard.subset} for shard in self.shards]
+        keys = ("source", "sha256", "subset", "origin", "reading")
+        shards = [{key: getattr(shard, key) for key in keys} for shard in self.shards]
         return {"download": self.settings, "subsets": self.subsets, "shards": shards}

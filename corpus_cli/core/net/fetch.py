@@ -121,7 +121,7 @@ class _Transfer:
         if reply.start == 0 and reply.total != 0:
             if not (head := next(reply.chunks, b"")):
                 raise Transient("the connection dropped")
-            refuse_stand_in(head[:1024], self.file.name)
+            refuse_stand_in(b"" if self.file.is_document else head[:1024], self.file.name)
             reply.chunks = chain([head], reply.chunks)
 
     def _receive(self) -> None:
@@ -167,7 +167,7 @@ class _Transfer:
         partial = self.partial
         try:
             with partial.path.open("rb") as stream:
-                refuse_stand_in(stream.read(1024), self.file.name)
+                refuse_stand_in(b"" if self.file.is_document else stream.read(1024), self.file.name)
             if partial.gzipped and not self._hash_matches():
                 self._undo_content_encoding()
         except CorpusError:

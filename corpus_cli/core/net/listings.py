@@ -42,7 +42,7 @@ class Listings:
                 f"Left out of {source}, as not data or not in its commonest format: {names}. "
                 "To take such a file, name it as hf://datasets/ORG/NAME/PATH."
             )
-        return Listing(listing.pinned, [file for file in listing.files if file.url not in left_out])
+        return Listing(listing.pinned, [file for file in listing.files if file.url not in left_out], sorted(left_out))
 
     def _stored(self, source: str) -> Listing:
         path = self._path(source)

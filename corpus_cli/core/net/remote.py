@@ -9,6 +9,17 @@ from msgspec import Struct
 
 from corpus_cli.core.files import fingerprint
 from corpus_cli.core.net.urls import is_http, public, scheme_of, unsigned
+from corpus_cli.core.origin import DOCUMENT, Origin
+
+
+class Member(Struct, array_like=True, gc=False):
+    """A file in a folder. It is small, as there may be millions."""
+
+    path: str
+    size: int
+    stamp: int = 0  # Of a local file. It changes when the file does.
+    remote: "SourceFile | None" = None
+    role: str = ""
 
 
 class SourceFile(Struct, frozen=True, omit_defaults=True):
@@ -19,6 +30,19 @@ class SourceFile(Struct, frozen=True, omit_defaults=True):
     sha256: str | None = None
     git_oid: str | None = None
     validator: str | None = None
+    origin: Origin | None = None
+    reading: str | None = None  # Where a lock or a loader's state has settled it.
+    root: str = ""  # Of a pack, whose `url` is its folder or glob: what the paths of its `members` lead from.
+    members: list[Member] = []
+
+    @property
+    def pack(self) -> int:
+        """Its number, if it is a pack."""
+        return self.origin.pack if self.origin else 0
+
+    @property
+    def is_document(self) -> bool:
+        return bool(self.origin and self.origin.role == DOCUMENT)
 
     @property
     def source(self) -> str:
@@ -31,6 +55,8 @@ class SourceFile(Struct, frozen=True, omit_defaults=True):
     @property
     def name(self) -> str:
         """The file's own name, cut down to what is safe in a path, a table and a command."""
+        if self.pack:
+            return f"pack-{self.pack:05}"
         path = unquote(urlsplit(self.url).path) if is_http(self.url) else self.url
         name = re.sub(r"[^\w.~-]+", "_", path.rstrip("/").rpartition("/")[2], flags=re.ASCII)
         return name[-100:].lstrip(".-") or "shard"

@@ -52,6 +52,7 @@ _CODECS: dict[str, tuple[bytes, Callable[[], Any]]] = {
     "xz": (rb"\xfd7zXZ\x00", lzma.LZMADecompressor),
     "bz2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor),
 }
+COMPRESSED = re.compile(b"|".join(magic for magic, _ in _CODECS.values()))
 
 
 def _inflate(stream: BinaryIO, codec: str, name: str) -> Iterator[bytes]:

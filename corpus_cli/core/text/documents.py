@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError, Flag, Words
+from corpus_cli.core.folders import members, webdataset
 from corpus_cli.core.manifest import Counts
 from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import advice, archives, json_lines, json_values, plain, spreadsheets
 from corpus_cli.core.text.compression import decompressed
-from corpus_cli.core.text.detect import detect
 from corpus_cli.core.text.records import Bad, Fields, Records, Request, Utf8, WrongField
 
 if TYPE_CHECKING:
@@ -34,8 +34,9 @@ _READERS: dict[str, Callable[[BinaryIO, Request], Iterator[Records]]] = {
     "objects": json_values.read_objects,
     "table": spreadsheets.read_table,
     "wet": archives.read_wet,
-    "tar": archives.read_tar,
+    "tar": webdataset.read_samples,
     "text": plain.read_text,
+    "binary": lambda *_: iter([Records([1], [members.BINARY])]),
 }
 
 
@@ -94,9 +95,16 @@ class Reader:
         return islice(self._sift(islice(self._records(file), MAX_START)), 1)
 
     def _records(self, file: BinaryIO) -> Iterator[Records]:
+        kind = members.kind_of(file, self._request, records_of)
+        if kind in ("pack", "folder"):
+            yield from (files := members.Members(kind, file, self._request)).records(records_of)
+            self._bytes = files.bytes
+        else:
+            yield from members.with_path(self._read_as(kind, file), self._request)
+
+    def _read_as(self, kind: str, file: BinaryIO) -> Iterator[Records]:
         request = self._request
         head, stream = decompressed(file, request.name)
-        kind = detect(head, request.name, request.settings.separator)
         if kind in ("parquet", "arrow"):
             yield from self._columnar(kind, file, stream)
             return
@@ -157,7 +165,9 @@ class Reader:
         return True
 
     def _is_too_many(self, count: int) -> bool:
-        return not self._is_part and count > 0 and count / self.counts.records > self._request.settings.max_bad_fraction
+        if self._is_part or ((origin := self._request.origin) and origin.shares_limit):
+            return False
+        return count > 0 and count / self.counts.records > self._request.settings.max_bad_fraction
 
     def _too_many_bad(self) -> CorpusError:
         name, allowed = self._request.name, self._request.settings.max_bad_fraction
@@ -183,6 +193,11 @@ class Reader:
         with suppress(CorpusError):
             return any(trial._start(file)) and not trial._is_too_many(trial._misfits)
         return False
+
+
+def records_of(file: BinaryIO, request: Request) -> Iterator[Records]:
+    """Every record of a file, bad and blank ones too."""
+    return Reader(request)._records(file)
 
 
 def check_start(path: Path, request: Request) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.files import CHUNK
+from corpus_cli.core.origin import Origin
 from corpus_cli.core.settings import ReadSettings, format_size
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -75,6 +76,8 @@ class Request:
     whole: bool = False
     unquote: Callable[[list[Any]], Utf8 | None] | None = None
     unread: Iterable[int] = ()
+    origin: Origin | None = None
+    reading: str | None = None  # As a manifest has it. With None, the reader looks through a tar first.
 
     def check_size(self, size: float, place: str, other_fix: Words = "") -> None:
         limit = self.settings.max_record_size

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError, some
+from corpus_cli.core.folders.left_out import LeftOut, note, read_table, write_table
 from corpus_cli.core.manifest import DownloadManifest, RawShard, Subset
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.refusals import Exhausted
@@ -65,6 +66,8 @@ def _raise_failures(results: Sequence[object], verb: str, advice: str) -> None:
 
 
 def _size(settings: DownloadSettings, file: SourceFile) -> SourceFile | str:
+    if file.pack:
+        return file
     try:
         return replace(file, size=Path(file.url).stat().st_size) if file.is_local else describe(file, settings.network)
     except Exhausted as error:
@@ -119,11 +122,36 @@ def _plan(order: list[str], lists: dict[str, Listed], last: DownloadManifest | N
         for index, file in enumerate(lists[subset].files):
             same = earlier.get((str(file.sha256), file.source)) or earlier.get((str(file.sha256), ""))
             plan.append(Wanted("", file, lists[subset].settings, same, index == 0))
-    names = unique_names([item.file if isinstance(item, Wanted) else SourceFile(item.source) for item in plan])
+    files = [item.file if isinstance(item, Wanted) else SourceFile(item.source, origin=item.origin) for item in plan]
+    names = unique_names(files)
     return [
         item._replace(name=name) if isinstance(item, Wanted) else replace(item, name=name)
         for item, name in zip(plan, names)
     ]
+
+
+def _left_out(
+    workspace: Workspace, order: list[str], lists: dict[str, Listed], taken: list[Taken], progress: Progress
+) -> dict[str, list[LeftOut]]:
+    """For each subset, the files that its listing left out, and those that packs and archives did."""
+    opened = {one.shard.source for one in taken if not (one.shard.origin and one.shard.origin.pack)}
+    rows: dict[str, set[LeftOut]] = {subset: set() for subset in order}
+    for subset, row in read_table(workspace.root):
+        if subset in rows and subset not in lists:
+            rows[subset].add(row)
+    for subset, listed in lists.items():
+        rows[subset].update(row for row in listed.left_out if row.source not in opened)
+    for one in taken:
+        rows[one.shard.subset].update(one.left_out)
+    if late := [row for one in taken for row in one.left_out]:
+        progress(note(some(dict.fromkeys(row.source for row in late), 2), late))
+    return {subset: sorted(its) for subset, its in rows.items()}
+
+
+def _counted(taken: dict[str, Taken], wanted: Wanted, left_out: dict[str, list[LeftOut]]) -> RawShard:
+    shard = taken[wanted.name].shard
+    count = sum(row.files for row in left_out[shard.subset]) if wanted.is_first else 0
+    return replace(shard, files_left_out=count or None)
 
 
 def _download(
@@ -151,21 +179,23 @@ def _download(
     _raise_failures([*unlisted, *results], "failed", advice)
 
     taken = {result.shard.name: result for result in results if isinstance(result, Taken)}
-    if empty := [shard.source for shard, _ in taken.values() if not shard.raw_bytes]:
+    if empty := [shard.source for shard, *_ in taken.values() if not shard.raw_bytes and not shard.origin]:
         progress(f"These shards are empty: {some(empty)}.")
+    left_out = _left_out(workspace, order, lists, list(taken.values()), progress)
     reads = (last.reads if last else {}) | {settings.subset: settings.read for settings in subsets}
     manifest = DownloadManifest(
         settings=reads[DEFAULT_SUBSET] if DEFAULT_SUBSET in order else ReadSettings(),
         dedup=dedup,
         subsets=[Subset(name, reads[name]) for name in order if name != DEFAULT_SUBSET],
-        shards=[taken[item.name].shard if isinstance(item, Wanted) else item for item in plan],
+        shards=[_counted(taken, item, left_out) if isinstance(item, Wanted) else item for item in plan],
     )
     workspace.seal(manifest)
+    write_table(workspace.root, ((subset, row) for subset in order for row in left_out[subset]))
     if not dedup:
         workspace.set_dedup_aside()
     manifest = workspace.publish(manifest)
     mark_unfinished(workspace.root, {name: sources for name, sources in waiting.items() if name not in lists})
-    return Downloaded(manifest, sum(fetched for _, fetched in taken.values()))
+    return Downloaded(manifest, sum(one.fetched for one in taken.values()))
 
 
 def download(
@@ -237,7 +267,7 @@ def _unused(chain: Chain) -> set[Path]:
     for shard in chain.held(DownloadManifest).shards:
         path = chain.root / shard.path
         named |= {path, path.resolve(), Path(shard.source)}
-        named |= {path.parent / ".receipts" / f"{path.name}{suffix}" for suffix in (".json", ".lock")}
+        named |= {path.parent / ".receipts" / f"{path.name}{suffix}" for suffix in (".json", ".survey.json", ".lock")}
     return set((chain.root / "raw").rglob(f"{HEX * 12}-*")) - named
 
 

@@ -4,20 +4,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import link, locked, sha256_of
+from corpus_cli.core.folders.left_out import LeftOut
+from corpus_cli.core.folders.packing import stamp_of, write_pack
 from corpus_cli.core.manifest import RawShard
 from corpus_cli.core.net.fetch import fetch, held
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.refusals import Exhausted
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.urls import is_http, is_redacted
+from corpus_cli.core.origin import SHARD
+from corpus_cli.core.receipts import cached
 from corpus_cli.core.settings import DownloadSettings
 from corpus_cli.core.tasks import advance
 from corpus_cli.core.text.detect import refuse_stand_in
 from corpus_cli.core.text.documents import check_start
 from corpus_cli.core.text.records import Request, WrongField
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.download.surveying import Survey, survey
 
 
 class Wanted(NamedTuple):
@@ -31,6 +39,35 @@ class Wanted(NamedTuple):
 class Taken(NamedTuple):
     shard: RawShard
     fetched: int  # The bytes that crossed the network for it.
+    left_out: list[LeftOut]
+
+
+class _Packed(Struct, frozen=True):
+    stamp: str
+    sha256: str
+    left_out: list[tuple[str, str]]
+
+
+def _take_pack(
+    file: SourceFile, raw: Path, settings: DownloadSettings, received: Callable[[int], None]
+) -> tuple[Path, _Packed]:
+    """It is named by its files' sizes and times, so a second run reads none of them, and a changed one shows."""
+    stamp = stamp_of(file)
+    path = raw / f"{stamp[:12]}-{file.name}"
+
+    def make() -> _Packed:
+        return _Packed(stamp, *write_pack(file, path, settings.network, received))
+
+    def is_intact(packed: _Packed) -> bool:
+        return packed.stamp == stamp and sha256_of(path) == packed.sha256
+
+    if file.members:
+        packed, is_new = cached(raw / ".receipts" / f"{path.name}.json", _Packed, make, is_intact)
+        advance(0 if is_new else file.size or 0)
+        if file.sha256 in (None, packed.sha256):
+            return path, packed
+    problem = f"the files of its {file.name} have changed, or others have come or gone"
+    raise CorpusError(problem, "put them back, or name the folder, with no lock, to take it as it is now")
 
 
 def _take_local(file: SourceFile, destination: Path) -> str:
@@ -42,7 +79,7 @@ def _take_local(file: SourceFile, destination: Path) -> str:
         problem = f"its sha256 is {sha256}, not {file.sha256}"
         raise CorpusError(problem, "to take it as it is now, list it without a hash")
     with path.open("rb") as stream:
-        refuse_stand_in(stream.read(1024), file.name)
+        refuse_stand_in(b"" if file.is_document else stream.read(1024), file.name)
     link(path, destination)
     return sha256
 
@@ -66,10 +103,13 @@ def _take_remote(
         return receipt.sha256
 
 
-def _check_field(path: Path, wanted: Wanted) -> None:
+def _check_field(path: Path, wanted: Wanted, reading: str) -> None:
     """A wrong text field would fail every shard, so it stops the download. Other faults wait for the first reader."""
+    if wanted.file.is_document:
+        return
+    origin = wanted.file.origin and replace(wanted.file.origin, role=SHARD)
     try:
-        check_start(path, Request(wanted.file.source, wanted.settings.read))
+        check_start(path, Request(wanted.file.source, wanted.settings.read, origin=origin, reading=reading))
     except CorpusError as error:
         if isinstance(error, WrongField):
             raise
@@ -85,23 +125,31 @@ def take(workspace: Workspace, wanted: Wanted) -> Taken | str:
         fetched += count
         advance(count)
 
+    left_out: list[LeftOut] = []
     try:
-        if earlier and sha256_of(workspace.root / earlier.path) == earlier.sha256:
+        if earlier and not file.members and sha256_of(workspace.root / earlier.path) == earlier.sha256:
             sha256 = earlier.sha256
-            if earlier.source == file.source:
+            if earlier.source == file.source or file.pack:
                 destination = workspace.root / earlier.path
             link(workspace.root / earlier.path, destination)
+        elif file.pack:
+            destination, packed = _take_pack(file, workspace.raw, settings, received)
+            sha256, left_out = packed.sha256, [LeftOut(file.source, *row) for row in packed.left_out]
         elif file.is_local:
             sha256 = _take_local(file, destination)
         else:
             sha256 = _take_remote(file, destination, settings, received)
+        request = Request(file.source, settings.read, origin=file.origin, reading=file.reading)
+        found = Survey() if file.pack else survey(destination, sha256, request)
     except Exhausted as error:
         raise error.about(file.source) from None
     except CorpusError as error:
         return str(error.about(file.source))
+    reading = found.reading if file.reading is None else file.reading
     if is_first:
-        _check_field(destination, wanted)
+        _check_field(destination, wanted, reading)
     size = destination.stat().st_size
-    advance(0 if fetched else size)
-    shard = RawShard(name, file.source, workspace.relative(destination), sha256, size, subset=settings.subset)
-    return Taken(shard, fetched)
+    advance(0 if fetched or file.members else size)
+    path = workspace.relative(destination)
+    shard = RawShard(name, file.source, path, sha256, size, file.origin, reading, subset=settings.subset)
+    return Taken(shard, fetched, left_out + found.left_out)

@@ -148,7 +148,8 @@ class Measure(ShardTask[MeasuredShard]):
     def receipt_path(self, shard: Shard) -> Path:
         reading = self.reading(shard)
         name = shard.raw.name if reading.functions else None  # A function sees each document's name.
-        key = fingerprint(columns.VERSION, READER_VERSION, *shard.identity, reading.identity, name)[:24]
+        origin = shard.raw.origin and shard.raw.origin.path  # It is among the fields.
+        key = fingerprint(columns.VERSION, READER_VERSION, *shard.identity, reading.identity, name, origin)[:24]
         return shard.root / "filter" / "measures" / f"{key}.json"
 
     def preload(self) -> None:

@@ -1,0 +1,1 @@
+"""Folders and archives: which of their files count, and how those become records."""

@@ -1,0 +1,59 @@
+"""Look into a shard once it has arrived: how it must be read, and which of its members are left out."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import fingerprint
+from corpus_cli.core.folders import archives, contents, members, webdataset
+from corpus_cli.core.folders.left_out import LeftOut
+from corpus_cli.core.origin import AS_FOLDER, AS_SAMPLES, AS_TEXT, DOCUMENT
+from corpus_cli.core.receipts import cached
+from corpus_cli.core.text.detect import detect
+from corpus_cli.core.text.documents import records_of
+from corpus_cli.core.text.records import Request
+
+VERSION = 1
+
+
+class Survey(Struct, frozen=True):
+    reading: str = ""
+    left_out: list[LeftOut] = []
+    key: str = ""
+
+
+def _survey_archive(file: BinaryIO, head: bytes, request: Request, key: str) -> Survey:
+    rows: Counter[tuple[str, str]] = Counter()
+
+    def leave_out(path: str, reason: str) -> None:
+        if reason == webdataset.UNUSED:  # There may be one for each sample.
+            path = "*." + path.rpartition("/")[2].partition(".")[2]
+        rows[path, reason] += 1
+
+    is_folder = archives.is_folder(file, head, request, leave_out)
+    if is_folder and request.reading in (None, AS_FOLDER):
+        if not sum(1 for _ in archives.files_in(file, request, leave_out)):
+            raise CorpusError("it holds no data files", "check it, and any --include or --exclude", file=request.name)
+        reading = AS_FOLDER
+    else:
+        reading = AS_SAMPLES if request.settings.include or request.settings.exclude else ""
+    return Survey(reading, [LeftOut(request.name, *row, count) for row, count in sorted(rows.items())], key)
+
+
+def survey(path: Path, sha256: str, request: Request) -> Survey:
+    """`reading` is empty wherever the file gives the same texts as when it is named directly."""
+    with path.open("rb") as file:
+        head = contents.head_of(file) or b""
+        if request.origin and request.origin.role == DOCUMENT:
+            with suppress(CorpusError):  # What cannot be read directly has no other texts to be confused with.
+                is_data = detect(head, request.name, request.settings.separator) != "text"
+                return Survey(AS_TEXT if is_data and members.kind_of(file, request, records_of) == "text" else "")
+        elif contents.is_tar(head) or contents.is_zip(head, request.name):
+            key = fingerprint(VERSION, sha256, request.name, request.settings, request.origin, request.reading)
+            receipt = path.parent / ".receipts" / f"{path.name}.survey.json"
+            return cached(receipt, Survey, lambda: _survey_archive(file, head, request, key), lambda s: s.key == key)[0]
+    return Survey()
