@@ -11,8 +11,9 @@ import pytest
 import tokenizers
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.settings import TokenizeSettings
+from corpus_cli.core.settings import DownloadSettings, ReadSettings, TokenizeSettings
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.download import download
 from corpus_cli.stages.tokenize import tokenize
 from tests.support import corpus, prepare, prose, stored_documents, summary
 
@@ -208,3 +209,14 @@ def test_the_workspace_keeps_a_copy_of_the_tokenizer_and_notices_an_edit_of_the_
     shutil.rmtree(folder)
     tokenize(Workspace(root), TokenizeSettings(handmade(Path(folder), "Unigram")))
     assert stored_documents(root) == directly(folder, TEXTS, 1)
+
+
+def test_a_text_that_spells_out_the_eos_many_times_is_named_with_the_separator_that_splits_it(tmp_path, gpt2):
+    (tmp_path / "tales.txt").write_text("\n<|endoftext|>\n".join(tales := prose(3, 5)))
+    workspace, notes = Workspace(tmp_path / "data"), []
+    for separator in (None, "<|endoftext|>"):
+        download(workspace, DownloadSettings((str(tmp_path / "tales.txt"),), ReadSettings(separator=separator), False))
+        done = tokenize(workspace, TokenizeSettings(gpt2), progress=notes.append)
+    [note] = [note for note in notes if "--separator" in note]
+    assert "tales.txt:1 holds the string <|endoftext|> 4 times" in note and "--separator '<|endoftext|>'" in note
+    assert done.manifest.documents == len(tales)

@@ -24,6 +24,7 @@ from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.token_files import TokenWriter
 from corpus_cli.core.vocabulary import absolute, copy_path, find_vocabulary, has_copy, rechecked
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.marks import Marks, advise_on_marks, most_marks
 from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.runners import HEX, Runner, others
 from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
@@ -38,6 +39,7 @@ class _Receipt(Struct, frozen=True):
     counts: Counts
     files: list[TokenFile]
     skipped: Stored
+    marks: Marks = Marks()
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class _Tokenizing(ShardTask[_Receipt]):
             yield writers, stack.enter_context(stored_file(shard.root, receipt_path.with_suffix(".skipped")))
 
     def make(self, shard: Shard, receipt_path: Path) -> _Receipt:
-        fraction, threads = self.settings.validation_fraction, self.threads
+        fraction, threads, marks = self.settings.validation_fraction, self.threads, Marks()
         if shard.part:  # The shard's cores are shared among its parts.
             threads = max(1, threads * shard.part.raw_bytes // shard.raw.raw_bytes)
         engines.set_threads(threads)
@@ -77,21 +79,24 @@ class _Tokenizing(ShardTask[_Receipt]):
         with self._writing(shard, receipt_path) as (writers, skipped):
             for batch in (documents := shard.documents(skipped=skip_writer(skipped))):
                 ids, numbers = encode(batch.texts, batch.numbers), batch.numbers
+                marks = max(marks, most_marks(batch, self.vocabulary.eos_token))
                 sides = batch.are_held_out(fraction) if fraction else [False] * len(ids)
                 for side, writer in enumerate(writers.values()):
                     chosen = [held_out == side for held_out in sides]
                     writer.add(list(compress(ids, chosen)), list(compress(numbers, chosen)))
             files = [writer.finish(path) for path, writer in writers.items()]
-        return _Receipt(documents.counts, files, skipped.stored)
+        return _Receipt(documents.counts, files, skipped.stored, marks)
 
     def join(self, shard: Shard, receipt_path: Path, parts: Parts[_Receipt]) -> _Receipt:
+        marks = Marks()
         with self._writing(shard, receipt_path) as (writers, skipped):
             for part in parts:
+                marks = max(marks, part.marks)
                 skipped.append(shard.root / part.skipped.path)
                 for writer, file in zip(writers.values(), part.files):
                     writer.append(shard.root, file)
             files = [writer.finish(path) for path, writer in writers.items()]
-        return _Receipt(parts.counts, files, skipped.stored)
+        return _Receipt(parts.counts, files, skipped.stored, marks)
 
     def is_intact(self, root: Path, receipt: _Receipt) -> bool:
         files = (token_files.is_intact(root, file, self.vocabulary) for file in receipt.files)
@@ -147,6 +152,7 @@ def tokenize(
         workspace.begin(TokenizeManifest)
         task = _Tokenizing(vocabulary, settings, threads=max(1, executor.workers // len(shards)))
         receipts, made = run_on_shards(task, shards, executor, progress, last)
+        advise_on_marks(shards, [receipt.marks for receipt in receipts], progress)
         raws = [shard.raw for shard in shards]
         lists = [(raw.name, receipt.skipped) for raw, receipt in zip(raws, receipts)]
         with write_skipped(workspace.root, lists) if reads_first else nullcontext() as skipped:
