@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import os
 import random
@@ -11,7 +12,10 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +23,7 @@ import pytest
 import zstandard
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.settings import DedupSettings, DownloadSettings, ReadSettings, TokenizeSettings
 from corpus_cli.core.shards import current_shards
 from corpus_cli.core.tasks import SERIAL, Step, silent
@@ -29,6 +34,7 @@ from corpus_cli.stages import offers, parts, shard_tasks
 from corpus_cli.stages.dedup import dedup
 from corpus_cli.stages.dedup.signatures import Signing
 from corpus_cli.stages.download import download
+from corpus_cli.stages.filter import filter, spooling
 from corpus_cli.stages.prune import prune
 from corpus_cli.stages.tokenize import _Tokenizing, tokenize
 from tests.support import jsonl, prose, stored_documents
@@ -123,10 +129,60 @@ def test_parts_leave_the_very_files_that_one_pass_does(tmp_path, cut_at, seed):
     assert [name for name in found[0] if found[0][name] != found[1][name]] == []
 
 
+FUNCTION = """
+def clean(document):
+    number = int(document.name.rpartition(":")[2])
+    document.columns["late" if number > 100 else "early"] = number if number < 150 else number / 2
+    if number % 7 < 3 and not 50 < number < 120:
+        document.text = document.text.upper()
+    if number % 11 == 0:
+        document.drop("eleventh")
+"""
+
+
+@pytest.mark.parametrize("rules", [(), ("c4",)], ids=["some texts are stored", "every text is stored"])
+def test_a_filter_in_parts_gives_the_same_measures_and_edits_to_later_stages(tmp_path, cut_at, made, rules):
+    rng = random.Random(len(rules))
+    texts = ["\n".join([*rng.sample(TEXTS, 6), *["no full stop"] * (n % 2)]) for n in range(130)]
+    extras = [1, 2.5, {"a": 1}, {"b": [True]}, "x"]  # So that parts disagree on the field's type.
+    records = [{"text": rng.choice(texts), "extra": extras[n // 40], "meta": {f"k{n // 70}": n}} for n in range(200)]
+    lines = [json.dumps(record).encode() + b"\n" for record in records]
+    lines[90:90] = [b"{broken\n", b"\n"]
+    values = [datetime(2020, 1, 2, tzinfo=ZoneInfo("Europe/Paris")), date.max, timedelta(3), Decimal("1.5"), b"\xff"]
+    table = {"text": texts[:40]} | {f"field{n}": [value] * 40 for n, value in enumerate(values)}
+    table["nested"] = pa.array([{"at": 1001}] * 40, pa.struct({"at": pa.timestamp("ns", "+01:00")}))
+    pq.write_table(pa.table(table), tmp_path / "b.parquet", row_group_size=7)
+    sources = [written(tmp_path / "a.jsonl.gz", gzip.compress(b"".join(lines))), tmp_path / "b.parquet"]
+    steps = FilterSettings(rules=rules, python=(f"{written(tmp_path / 'own.py', FUNCTION.encode())}:clean",))
+    found = []
+    # The last of these cuts the edited texts at other places than the filter did.
+    for sizes, executor in (((WHOLE, WHOLE), SERIAL), ((9000, 9000), Processes(2)), ((14000, 6000), SERIAL)):
+        workspace = downloaded(tmp_path / str(sizes), *sources, dedup=True)
+        cut_at(sizes[0])
+        filtered = filter(workspace, steps, executor).manifest
+        cut_at(sizes[1])
+        made.clear()
+        manifests = [filtered, dedup(workspace, executor=executor).manifest]
+        manifests += [tokenize(workspace, TokenizeSettings("bytes", validation_fraction=0.3), executor).manifest]
+        tables = [pq.read_table(workspace.root / shard.measures.path) for shard in filtered.shards]
+        tables = [table.select(sorted(table.column_names)) for table in tables]
+        found.append(([manifest.sha256 for manifest in manifests], tables))
+        assert not list(workspace.root.glob("*/parts/*"))
+    assert found[0] == found[1] == found[2]
+    assert all(made) and len(made) > 20
+    assert filtered.shards[0].edits.is_complete == bool(rules) and filtered.shards[0].reasons["eleventh"] > 5
+
+
+def test_a_part_of_measures_can_name_no_other_type_than_records_hold():
+    with pytest.raises(CorpusError, match="holds pathlib"):
+        list(spooling.loaded(io.BytesIO(spooling.dumped([Path("a")]))))
+
+
 def test_parts_hold_each_document_once_under_its_line_number(tmp_path, cut_at, made):
     cut_at(4000)
-    workspace = downloaded(tmp_path / "data", written(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(TEXTS))))
-    tokenize(workspace, BYTES)
+    (folder := tmp_path / "shards").mkdir()
+    written(folder / "a.jsonl.gz", gzip.compress(jsonl(TEXTS)))
+    tokenize(workspace := downloaded(tmp_path / "data", folder), BYTES)
     assert stored_documents(workspace.root) == [[*text.encode(), 256] for text in TEXTS]
     assert [line for part in made for line in range(part.first, part.stop)] == list(range(1, len(TEXTS) + 1))
     assert len(made) > 20

@@ -1,11 +1,13 @@
 """The file that holds a shard's edited texts.
 
-It is zstd. After MAGIC come blocks: two uint64, for the number of documents and the bytes of their text; three arrays
-of uint64, for each document's record, `draw` and length in bytes; and the texts in UTF-8, end to end.
+It is zstd, and can be entered at any block. MAGIC has the first frame. Each block is then two frames: a skippable one
+with its `Header`, and one that holds three arrays of uint64 (each document's record, `draw` and length in bytes) and
+the texts in UTF-8, end to end.
 """
 
 import hashlib
-import io
+import struct
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +16,23 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import zstandard
 
+from corpus_cli.core.files import read_range
 from corpus_cli.core.manifest.filter import Edits
 from corpus_cli.core.tables import StoredWriter, stored_file
 from corpus_cli.core.text.records import Utf8
 
-MAGIC = b"corpus edits 1\n"
+MAGIC = b"corpus edits 2\n"
+_SKIPPABLE = 0x184D2A50
+_FIRST_FRAME = struct.pack("<II", _SKIPPABLE, len(MAGIC)) + MAGIC
+_HEADER = struct.Struct("<II5Q")
+
+
+class Header(NamedTuple):
+    documents: int
+    text_bytes: int
+    first: int  # Its first record, and its last.
+    last: int
+    frame_bytes: int
 
 
 class Block(NamedTuple):
@@ -34,28 +48,39 @@ def draws_of(texts: Sequence[Any]) -> np.ndarray:
 
 class EditsWriter:
     def __init__(self, file: StoredWriter, is_complete: bool) -> None:
-        self._file, self._is_complete = file, is_complete
-        self._compressor = zstandard.ZstdCompressor(level=1).compressobj()
+        self._file, self.is_complete = file, is_complete
+        self._compressor = zstandard.ZstdCompressor(level=1)
         self._index, self._texts = hashlib.sha256(), hashlib.sha256()
-        self._write(MAGIC)
+        file.write(_FIRST_FRAME)
         self.documents = 0
 
-    def _write(self, data: Any) -> None:
-        self._file.write(self._compressor.compress(data))
-
-    def add(self, block: Block) -> None:
+    def _count(self, block: Block) -> np.ndarray:
+        """Add the block to the content's hash, and return its three arrays."""
         text, ends = block.texts
         index = np.array([part.astype("<u8") for part in (block.records, block.draws, np.diff(ends, prepend=0))])
-        for part in (np.array([len(ends), len(text)], "<u8"), index, text):
-            self._write(part.reshape(-1).view(np.uint8).data)
         self._index.update(index.T.tobytes())
         self._texts.update(text.data)
         self.documents += len(ends)
+        return index
+
+    def add(self, block: Block) -> None:
+        text, records, stream = block.texts.text, block.records, self._compressor.compressobj()
+        frame = [stream.compress(self._count(block).tobytes()), stream.compress(text.data), stream.flush()]
+        header = Header(len(records), len(text), int(records[0]), int(records[-1]), sum(map(len, frame)))
+        for data in (_HEADER.pack(_SKIPPABLE, _HEADER.size - 8, *header), *frame):
+            self._file.write(data)
+
+    def append(self, path: Path) -> None:
+        """Append the blocks of another such file, without compressing them again."""
+        with path.open("rb") as file:
+            for block in read_blocks(file):
+                self._count(block)
+            for chunk in read_range(file, len(_FIRST_FRAME), sys.maxsize):
+                self._file.write(chunk)
 
     def finish(self) -> Edits:
-        self._file.write(self._compressor.flush())
         content = hashlib.sha256(self._index.digest() + self._texts.digest()).hexdigest()
-        return Edits(self._file.stored, content, self._is_complete)
+        return Edits(self._file.stored, content, self.is_complete)
 
 
 @contextmanager
@@ -64,15 +89,20 @@ def edits_writer(root: Path, path: Path, is_complete: bool) -> Iterator[EditsWri
         yield EditsWriter(file, is_complete)
 
 
-def read_blocks(file: BinaryIO) -> Iterator[Block]:
-    """The caller has checked the file's hash."""
-    stream = io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True, closefd=False))
+def read_headers(file: BinaryIO, start: int = 0, stop: int = sys.maxsize) -> Iterator[tuple[Header, int, int]]:
+    """Each block's header, and the bytes at which the block starts and stops. The file then stands at its frame."""
+    start = start or len(_FIRST_FRAME)
+    while start < stop and file.seek(start) and (data := file.read(_HEADER.size)):
+        header = Header(*_HEADER.unpack(data)[2:])
+        yield header, start, (start := start + _HEADER.size + header.frame_bytes)
 
-    def read(count: int, dtype: str) -> np.ndarray:
-        array = np.empty(count, dtype)
-        return array[: stream.readinto(array.view(np.uint8).data) // array.itemsize]
 
-    stream.read(len(MAGIC))
-    while len(sizes := read(2, "<i8")):
-        records, draws, lengths = read(3 * sizes[0], "<i8").reshape(3, -1)
-        yield Block(records, draws.view("<u8"), Utf8(read(sizes[1], "u1"), lengths.cumsum()))
+def read_blocks(file: BinaryIO, start: int = 0, stop: int = sys.maxsize) -> Iterator[Block]:
+    """The blocks within these bytes. The caller has checked the file's hash."""
+    decompressor = zstandard.ZstdDecompressor()
+    for header, *_ in read_headers(file, start, stop):
+        index, text = np.empty((3, header.documents), "<i8"), np.empty(header.text_bytes, np.uint8)
+        stream = decompressor.stream_reader(file.read(header.frame_bytes))
+        for array in (index, text):
+            stream.readinto(array.reshape(-1).view(np.uint8).data)
+        yield Block(index[0], index[1].view("<u8"), Utf8(text, index[2].cumsum()))

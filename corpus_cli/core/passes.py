@@ -101,9 +101,10 @@ class Pass:
         """With `reports`, progress moves as if the raw shard were read."""
         assert self._shard.edits
         path, reported = self._shard.root / self._shard.edits.file.path, 0
-        scale = reports * self._shard.raw.raw_bytes / path.stat().st_size
+        part = self._shard.part
+        scale = (reports and not part) * self._shard.raw.raw_bytes / path.stat().st_size
         with path.open("rb") as file:
-            for block in read_blocks(file):
+            for block in read_blocks(file, *part.edits) if part else read_blocks(file):
                 yield block
                 advance((position := round(file.tell() * scale)) - reported)
                 reported = position
@@ -115,7 +116,8 @@ class Pass:
     def _edited(self) -> Iterator[Documents]:
         blocks = self._blocks(reports=False)
         edits = (edit for block in blocks for edit in zip(block.records.tolist(), utf8.pieces(block.texts)))
-        record, text = next(edits, (None, None))
+        first = self._shard.part.first if self._shard.part else 1
+        record, text = next((edit for edit in edits if edit[0] >= first), (None, None))
         for batch in self._raw():
             if record is not None and record <= batch.numbers[-1]:
                 batch = batch._replace(draws=draws_of(list(map(str.encode, batch.texts))))

@@ -70,10 +70,13 @@ class Shard:
         """The shard as it came: with no document removed or edited."""
         return replace(self.unjudged(), edits=None)
 
-    def check(self, whole: bool = True) -> None:
-        """Refuse a file whose bytes are not those that a manifest vouches for. `whole` is as for `documents`."""
+    def check_edits(self) -> None:
         if self.edits and not self.edits.file.is_intact(self.root):
             raise changed(self.root / self.edits.file.path, "filter", f"the edited text of {self.raw.name}")
+
+    def check(self, whole: bool = True) -> None:
+        """Refuse a file whose bytes are not those that a manifest vouches for. `whole` is as for `documents`."""
+        self.check_edits()
         needs_raw = whole or not (self.edits and self.edits.is_complete)
         if needs_raw and sha256_of(self.root / self.raw.path) != self.raw.sha256:
             raise changed(self.root / self.raw.path, "download", f"shard {self.raw.name}")

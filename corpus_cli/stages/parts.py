@@ -24,10 +24,10 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, unsynced
 from corpus_cli.core.manifest import Counts
 from corpus_cli.core.receipts import cached, read_receipt
+from corpus_cli.core.shard_parts import parts_of
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import advance, advancing, silent
-from corpus_cli.core.text.parts import Cutter, Part
-from corpus_cli.core.text.records import Request
+from corpus_cli.core.text.parts import Part
 from corpus_cli.stages.offers import Offer, Offers
 
 if TYPE_CHECKING:
@@ -92,8 +92,8 @@ class Parts(Generic[R]):
     Once they have all been taken, `counts` is that of the whole shard.
     """
 
-    def __init__(self, job: Job[R], prefix: Path, cutter: Cutter, parts: Iterator[Part]) -> None:
-        self._job, self._prefix, self._cutter, self._parts = job, prefix, cutter, parts
+    def __init__(self, job: Job[R], prefix: Path, parts: Iterator[Part]) -> None:
+        self._job, self._prefix, self._parts = job, prefix, parts
         self._pending: deque[_Pending] = deque()
         self._gone = job.shard.gone()
         self._following = next(self._gone, None)
@@ -140,7 +140,7 @@ class Parts(Generic[R]):
                     break
                 self._place(part)
             except CorpusError as error:
-                fault = shard.worded(error)  # An earlier part may yet have one too.
+                fault = error  # An earlier part may yet have one too.
                 break
             while self._pending and self._is_ready():
                 yield self._next()
@@ -153,10 +153,11 @@ class Parts(Generic[R]):
         advance(shard.raw.raw_bytes - self._reported)
 
     def _check(self) -> None:
-        shard, counts = self._job.shard, self.counts
+        shard = self._job.shard
+        if shard.counts and shard.edits and shard.edits.is_complete:
+            self.counts = shard.counts  # No raw record was read.
+        counts = self.counts
         too_many_bad = counts.bad and counts.bad / counts.records > shard.read.max_bad_fraction
-        if self._cutter.sha256 != shard.raw.sha256:
-            raise CorpusError("it changed while it was read", "run the same command again", file=shard.raw.source)
         if too_many_bad or shard.counts not in (None, counts) or self._following is not None:
             with advancing(silent):
                 deque(shard.documents(), maxlen=0)  # One plain pass fails too, and has the whole message.
@@ -165,20 +166,13 @@ class Parts(Generic[R]):
 
 def make_in_parts(job: Job[R], receipt_path: Path, part_bytes: int) -> R | None:
     """The shard's receipt, or None if its format cannot be cut."""
-    shard = job.shard
     try:
-        with (shard.root / shard.raw.path).open("rb") as file:
-            cutter = Cutter(file, Request(shard.raw.source, shard.read), part_bytes)
-            try:
-                parts = cutter.parts()
-            except CorpusError:
-                return None  # The reader meets it too, and has better advice.
+        with parts_of(job.shard, part_bytes) as parts:
             if parts is None:
                 return None
-            next(iter(shard.unjudged().documents()), None)  # A shard that begins hopelessly is refused at once.
-            return job.task.join(shard, receipt_path, Parts(job, job.prefix(receipt_path), cutter, parts))
+            return job.task.join(job.shard, receipt_path, Parts(job, job.prefix(receipt_path), parts))
     except (CorpusError, FileNotFoundError):
-        shard.check()  # If the file has changed, that is the cause to name.
+        job.shard.check(whole=False)  # If a file has changed, that is the cause to name.
         raise
 
 

@@ -47,9 +47,6 @@ class ShardTask(Generic[R]):
         """
         raise NotImplementedError
 
-    def can_join(self, shard: Shard) -> bool:
-        return type(self).join is not ShardTask.join
-
     def is_intact(self, root: Path, receipt: R) -> bool:
         raise NotImplementedError
 
@@ -124,8 +121,7 @@ def run_on_shards(
     tick = ticker(progress, task.step, sum(shard.raw.raw_bytes for shard in shards))
     run, owners = secrets.token_hex(8), []  # A task that outlives its command must not meet the next one's offers.
     for index, shard in enumerate(shards):
-        is_large = shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES and task.can_join(shard) and not shard.edits
-        is_large = is_large and not (shard.raw.origin or shard.raw.reading)
+        is_large = shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES
         offers = Offers(Workspace(shard.root).offers / f"{run}-{index}") if is_large else None
         owners.append(_Own(shard, entries.get(shard.raw.name), offers))
     items = [*owners, *_helpers(task, owners, executor.workers)]

@@ -12,9 +12,10 @@ from msgspec import Struct
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK, fingerprint
+from corpus_cli.core.folders import members
 from corpus_cli.core.text import json_lines, json_values
 from corpus_cli.core.text.compression import decompressed
-from corpus_cli.core.text.detect import detect
+from corpus_cli.core.text.documents import records_of
 from corpus_cli.core.text.records import Records, Request
 
 VERSION = 1  # In the key of every part.
@@ -31,6 +32,7 @@ class Part(Struct, frozen=True):
     raw_bytes: int  # Its share of the file, for the progress bar.
     start: int = 0  # Where its lines begin in a plain file.
     groups: tuple[int, ...] = ()  # Its row groups.
+    edits: tuple[int, int] = (0, 0)  # The bytes of the file of edited texts that it needs.
     copy: Any = None  # The lines of a compressed file: in a BytesIO, or at a Path.
 
     def records(self, path: Path, request: Request) -> Iterator[Records]:
@@ -82,8 +84,10 @@ class Cutter:
     def parts(self) -> Iterator[Part] | None:
         """None if the shard's format cannot be cut."""
         file, request = self._file, self._request
+        if request.origin and request.origin.shares_limit:
+            return None  # A pack, or one of a folder's documents.
+        kind = members.kind_of(file, request, records_of)
         head, stream = decompressed(file, request.name)
-        kind = detect(head, request.name, request.settings.separator)
         if kind == "parquet" and stream is file:
             return self._row_groups()
         if kind != "jsonl" or (b"\n" not in head.strip() and json_values.wrapping(stream, head, request, True)):

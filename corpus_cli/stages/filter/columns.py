@@ -1,18 +1,17 @@
 """The measures of a shard as a Parquet file: a row for each document, with its measures and then its fields."""
 
-import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-from isal.isal_zlib import crc32
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.tables import StoredWriter
 from corpus_cli.core.text.records import Fields
 from corpus_cli.stages.arrow_types import MAX_COLUMNS, Types, json_texts, merge_types, type_of, write_parquet
+from corpus_cli.stages.filter.spooling import dumped, loaded
 
 VERSION = 1
 ROW_GROUP_BYTES = 16 * MIB
@@ -70,8 +69,7 @@ class Spool:
 
         self._measures = merge_types([self._measures, types(measures)])
         self._fields = merge_types([self._fields, types(fields)])
-        data = pickle.dumps((measures, fields), pickle.HIGHEST_PROTOCOL)
-        self._file.write(b"%d %d\n%b" % (len(data), crc32(data), data))
+        self._file.write(dumped((measures, fields)))
         self._batches += 1
 
     def _field_names(self) -> dict[str, str]:
@@ -94,17 +92,16 @@ class Spool:
         )
 
     def _record_batches(self) -> Iterator[pa.RecordBatch]:
-        schema, names = self.schema, self._field_names()
+        schema, names, unread = self.schema, self._field_names(), self._batches
         self._file.seek(0)
-        for _ in range(self._batches):
-            size, checksum = map(int, self._file.readline().split())
-            if crc32(data := self._file.read(size)) != checksum:
-                raise CorpusError("a scratch file did not read back as it was written", "check the workspace's disk")
-            measures, fields = pickle.loads(data)
+        for measures, fields in loaded(self._file, is_own=True):
+            unread -= 1
             nulls = [None] * len(measures["record"])
             arrays = [_array(measures.get(name, nulls), kind) for name, kind in self._measures.items()]
             arrays += [_array(fields.get(field, nulls), self._fields[field]) for field in names]
             yield pa.record_batch(arrays, schema)
+        if unread:
+            raise CorpusError("a scratch file lost its end", "check the workspace's disk")
 
     def write(self, file: StoredWriter) -> None:
         write_parquet(file.write, self.schema, self._record_batches(), ROW_GROUP_BYTES, use_dictionary=False)

@@ -2,6 +2,8 @@
 
 import tempfile
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from corpus_cli.core.edits import Block, draws_of, edits_writer
+from corpus_cli.core.edits import Block, EditsWriter, draws_of, edits_writer
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import Counts, Stored
@@ -18,7 +20,7 @@ from corpus_cli.core.manifest.filter import Edits
 from corpus_cli.core.memory import room_for
 from corpus_cli.core.passes import Documents
 from corpus_cli.core.shards import READER_VERSION, Shard
-from corpus_cli.core.tables import intact, skip_writer, stored_file
+from corpus_cli.core.tables import StoredWriter, intact, skip_writer, stored_file
 from corpus_cli.core.text import utf8
 from corpus_cli.core.text.records import Fields, Utf8
 from corpus_cli.stages.filter import columns, pii, user_code
@@ -26,8 +28,10 @@ from corpus_cli.stages.filter.classifiers import classify
 from corpus_cli.stages.filter.columns import GIVEN, Columns, Spool, field_columns
 from corpus_cli.stages.filter.language import identify
 from corpus_cli.stages.filter.rules import measure as rules
+from corpus_cli.stages.filter.spooling import dumped, loaded
 from corpus_cli.stages.filter.steps import Reading
 from corpus_cli.stages.filter.urls import domain_of
+from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.shard_tasks import ShardTask
 
 MEMORY_PER_BYTE = 10  # The text as a string and as bytes, before and after each edit.
@@ -135,6 +139,19 @@ def measure_batch(reading: Reading, shard: Shard, batch: Documents) -> _Measured
     return _Measured(measures, fields, texts, before)
 
 
+class _Files(NamedTuple):
+    table: StoredWriter
+    skipped: StoredWriter
+    texts: EditsWriter
+    spool: Spool
+
+
+def _if_edited(root: Path, edits: Edits, edited: int) -> Edits | None:
+    if not edited:
+        (root / edits.file.path).unlink(missing_ok=True)
+    return edits if edited else None
+
+
 @dataclass(frozen=True)
 class Measure(ShardTask[MeasuredShard]):
     """`readings` has the steps of each subset. For a subset that it lacks, only sizes, URLs and fields are stored."""
@@ -160,34 +177,57 @@ class Measure(ShardTask[MeasuredShard]):
             if reading.mask_pii:
                 pii.preload_masking()
 
-    def make(self, shard: Shard, receipt_path: Path) -> MeasuredShard:
-        reading, root, edited = self.reading(shard), shard.root, 0
+    @contextmanager
+    def _writing(self, shard: Shard, receipt_path: Path) -> Iterator[_Files]:
+        root, stem = shard.root, receipt_path.stem
+        texts_path = (receipt_path.parent if shard.part else root / "filter" / "text") / f"{stem}.zst"
         # C4 edits nearly every page. With the few others stored too, later stages need not read the raw shard.
-        is_complete, texts_path = "c4" in reading.rules.families, root / "filter" / "text" / f"{receipt_path.stem}.zst"
+        is_complete = "c4" in self.reading(shard).rules.families
         with (
-            stored_file(root, receipt_path.with_suffix(".parquet")) as table,
+            stored_file(root, receipt_path.with_suffix(".columns" if shard.part else ".parquet")) as table,
             stored_file(root, receipt_path.with_suffix(".skipped")) as skipped,
-            edits_writer(root, texts_path, is_complete) as writer,
+            edits_writer(root, texts_path, is_complete) as texts,
             tempfile.TemporaryFile(dir=receipt_path.parent) as scratch,
         ):
-            spool = Spool(scratch, shard.read.text_field)
+            yield _Files(table, skipped, texts, Spool(scratch, shard.read.text_field))
+
+    def make(self, shard: Shard, receipt_path: Path) -> MeasuredShard:
+        reading, edited = self.reading(shard), 0
+        with self._writing(shard, receipt_path) as (table, skipped, writer, spool):
             for batch in (documents := shard.documents(whole=True, skipped=skip_writer(skipped))):
                 with room_for(shard.raw.name, batch.numbers, batch.texts, MEMORY_PER_BYTE):
                     measures, fields, texts, originals = measure_batch(reading, shard, batch)
-                spool.add(measures, fields)
+                if shard.part:  # A column's type depends on the other parts too, so its values wait as they are.
+                    table.write(dumped((measures, fields)))
+                else:
+                    spool.add(measures, fields)
                 chosen, records = np.flatnonzero(measures["edited"]), np.asarray(measures["record"])
                 edited += len(chosen)
-                if is_complete:
+                if writer.is_complete:
                     writer.add(Block(records, draws_of(originals), texts))
                 elif len(chosen):
                     writer.add(
                         Block(records[chosen], draws_of([originals[i] for i in chosen]), utf8.taken(texts, chosen))
                     )
+            if not shard.part:
+                spool.write(table)
+        edits = writer.finish() if shard.part else _if_edited(shard.root, writer.finish(), edited)
+        return MeasuredShard(documents.counts, edited, table.stored, edits, skipped.stored)
+
+    def join(self, shard: Shard, receipt_path: Path, parts: Parts[MeasuredShard]) -> MeasuredShard:
+        root, edited = shard.root, 0
+        with self._writing(shard, receipt_path) as (table, skipped, writer, spool):
+            for part in parts:
+                assert part.edits
+                writer.append(root / part.edits.file.path)
+                skipped.append(root / part.skipped.path)
+                with (root / part.measures.path).open("rb") as file:
+                    for measures, fields in loaded(file):
+                        spool.add(measures, fields)
+                edited += part.edited
             spool.write(table)
-            edits = writer.finish()
-        if not edited:
-            texts_path.unlink(missing_ok=True)
-        return MeasuredShard(documents.counts, edited, table.stored, edits if edited else None, skipped.stored)
+        edits = _if_edited(root, writer.finish(), edited)
+        return MeasuredShard(parts.counts, edited, table.stored, edits, skipped.stored)
 
     def is_intact(self, root: Path, receipt: MeasuredShard) -> bool:
         return intact(root, receipt.measures, receipt.skipped, *([receipt.edits.file] if receipt.edits else []))
