@@ -97,7 +97,7 @@ def report(
     workers: Workers = None,
     as_json: Json = False,
 ) -> None:
-    """Write one self-contained HTML page on what dedup did."""
+    """Write one self-contained HTML page on what was kept and removed, and why."""
     from corpus_cli.executors import Processes
     from corpus_cli.stages.report import report
 

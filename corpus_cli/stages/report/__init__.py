@@ -1,14 +1,20 @@
-"""One self-contained HTML page on what dedup did, and what it would do at other thresholds."""
+"""One self-contained HTML page on what each stage removed, and on what lies just either side of each limit."""
 
 from pathlib import Path
 
+from corpus_cli.core.chain import CURRENT
 from corpus_cli.core.files import write_bytes
-from corpus_cli.core.manifest import DedupManifest, DownloadManifest
+from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.manifest import DedupManifest, FilterManifest
 from corpus_cli.core.settings import require
+from corpus_cli.core.shards import shards_after
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.filter.measured import measured
 from corpus_cli.stages.report.findings import collect_findings
 from corpus_cli.stages.report.page import render
+from corpus_cli.stages.report.quotes import read_quotes
+from corpus_cli.stages.report.tally import tally_subsets
 from corpus_cli.stages.status import status
 
 
@@ -18,7 +24,7 @@ def report(
     """Write one self-contained HTML page on what the stages did, and return its path.
 
     Args:
-        workspace: Its dedup must be current.
+        workspace: Its download must have finished, and any filter be current. Later stages count if they are current.
         out: The page. By default, report.html in the workspace.
         executor: Runs the tasks. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
@@ -26,7 +32,13 @@ def report(
     path = Path(out or workspace.root / "report.html").expanduser().resolve()
     require(not path.is_dir(), f"{path} is a folder; give --out a file, such as {path / 'report.html'}")
     with workspace.continuing() as chain:
-        download, dedup = chain.held(DownloadManifest), chain.require(DedupManifest)
-        findings = collect_findings(workspace, download, dedup, executor, progress)
-        write_bytes(path, render(dedup, status(workspace).ledger, findings).encode())
+        chain.before(DedupManifest)
+        filters = chain.held(FilterManifest).steps if chain.states[FilterManifest] == CURRENT else Filters()
+        findings = collect_findings(workspace, executor, progress) if chain.states[DedupManifest] == CURRENT else None
+        shards = measured(shards_after(chain, chain.current(), overridden=True), executor, progress)
+        tallies = tally_subsets(shards, filters, executor, progress)
+        excerpts = [place for tally in tallies.values() for place in tally.places]
+        excerpts += [place for _, place in findings.clusters] if findings else []
+        quotes = read_quotes(shards, excerpts, findings.short if findings else [], executor, progress)
+        write_bytes(path, render(status(workspace), filters, tallies, findings, quotes).encode())
     return path

@@ -1,7 +1,6 @@
-"""What the report shows. It judges the corpus again at each threshold, so no count is a guess."""
+"""What the report shows of dedup. It judges the corpus again at each threshold, so no count is a guess."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corpus_cli.core.manifest import DedupManifest, DownloadManifest, RawShard
+from corpus_cli.core.errors import some
+from corpus_cli.core.manifest import DedupManifest, DownloadManifest
 from corpus_cli.core.shards import current_shards
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.audit import Place, read_texts
+from corpus_cli.stages.audit import Place
 from corpus_cli.stages.dedup import gather_evidence
 from corpus_cli.stages.dedup.contamination import require_same_sets
 from corpus_cli.stages.dedup.judge_kernels import DUPLICATE, KEPT, MILLION, OTHER, SIMILARITY, STATE
@@ -23,7 +23,7 @@ from corpus_cli.stages.dedup.verdicts import judge, read_verdicts
 THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 SIMILARITY_BINS = 32
 CLUSTERS, PAIRS = 10, 4
-MAX_HELD = 1 << 20  # Bytes. A longer text is read when it is shown, so that two dozen are never held at once.
+MAX_HELD = 1 << 20  # Bytes. A longer text is read when it is shown, so that sixteen are never held at once.
 
 
 class Pair(NamedTuple):
@@ -41,16 +41,21 @@ class Loss(NamedTuple):
 
 @dataclass
 class Findings:
-    """Each histogram has a row for kept documents and one for removed ones."""
+    """The histogram has a row for kept documents and one for removed ones."""
 
-    lengths: np.ndarray = field(default_factory=lambda: np.zeros((2, 33), np.int64))  # By powers of two, in bytes.
+    dedup: DedupManifest
     similarities: np.ndarray = field(default_factory=lambda: np.zeros((2, SIMILARITY_BINS), np.int64))
     duplicates_at: dict[float, Loss] = field(default_factory=dict)
     clusters: list[tuple[int, Place]] = field(default_factory=list)
     barely_removed: list[Pair] = field(default_factory=list)
     barely_kept: list[Pair] = field(default_factory=list)
     long: set[Place] = field(default_factory=set)
-    text: Callable[[Place], str] = field(init=False)
+
+    @property
+    def short(self) -> list[Place]:
+        """The documents of the pairs that can be held together."""
+        places = (place for pair in self.barely_removed + self.barely_kept for place in (pair.document, pair.keeper))
+        return [place for place in places if place not in self.long]
 
 
 def _verdicts(corpus: Corpus, dedup: DedupManifest, path: Path) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -104,7 +109,6 @@ def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, de
     for index, documents, verdicts in _verdicts(corpus, dedup, path):
         state, similarity = verdicts[:, STATE], verdicts[:, SIMILARITY].astype(np.int64)
         removed = (state != KEPT).astype(int)
-        np.add.at(findings.lengths, (removed, np.log2(documents["bytes"]).astype(int)), 1)
         bins = np.minimum(similarity * SIMILARITY_BINS // MILLION, SIMILARITY_BINS - 1)
         np.add.at(findings.similarities, (removed[similarity > 0], bins[similarity > 0]), 1)
         for pairs, wanted, sign in ((findings.barely_removed, DUPLICATE, 1), (findings.barely_kept, KEPT, -1)):
@@ -117,12 +121,17 @@ def _describe(findings: Findings, corpus: Corpus, download: DownloadManifest, de
     findings.clusters = [(size, keeper(number)) for size, number in _largest_clusters(corpus, dedup, path)]
 
 
-def collect_findings(
-    workspace: Workspace, download: DownloadManifest, dedup: DedupManifest, executor: Executor, progress: Progress
-) -> Findings:
-    findings, settings = Findings(), dedup.settings
+def collect_findings(workspace: Workspace, executor: Executor, progress: Progress) -> Findings | None:
+    """None if an evaluation set is not where dedup found it, as when a workspace was copied from another machine."""
+    chain = workspace.chain()
+    download, dedup = chain.held(DownloadManifest), chain.require(DedupManifest)
+    findings, settings = Findings(dedup), dedup.settings
+    if missing := [path for path in settings.decontaminate if not Path(path).exists()]:
+        fix = "give its new place to `corpus dedup --decontaminate`"
+        progress(f"The report lacks its part on duplicates, as there is no evaluation set at {some(missing)}; {fix}.")
+        return None
     require_same_sets(dedup)
-    shards = current_shards(workspace.chain(), DedupManifest)
+    shards = current_shards(chain, DedupManifest)
     with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, _):
         thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
         tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "verdicts")
@@ -132,17 +141,4 @@ def collect_findings(
             if threshold == settings.threshold:
                 _describe(findings, corpus, download, dedup, path)
             path.unlink()
-
-    wanted = defaultdict(set)
-    pairs = findings.barely_removed + findings.barely_kept
-    for place in [place for _, place in findings.clusters] + [place for pair in pairs for place in pair[1:]]:
-        if place not in findings.long:
-            wanted[place.shard].add(place.record)
-
-    def read(shard: RawShard, records: set[int]) -> dict[Place, str]:
-        texts, _ = read_texts(shards[download.shards.index(shard)], records)
-        return {Place(shard, record): text for record, text in texts.items()}
-
-    held = {place: text for shard, records in wanted.items() for place, text in read(shard, records).items()}
-    findings.text = lambda place: (held if place in held else read(place.shard, {place.record}))[place]
     return findings

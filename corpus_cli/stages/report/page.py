@@ -1,129 +1,109 @@
-"""The report's HTML. It has no script and loads nothing, and all text from the corpus is escaped."""
+"""The report's HTML: the headline, the funnel, each subset, and dedup. It has no script and loads nothing."""
 
-import re
-from html import escape
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from corpus_cli.core.manifest import DedupManifest
+from corpus_cli.core.chain import CURRENT, OFF
+from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.ledger import Ledger
 from corpus_cli.core.settings import format_size
-from corpus_cli.stages.audit import Place
-from corpus_cli.stages.dedup.shingles import jaccard
-from corpus_cli.stages.diff import Stretch, compare, shorten
-from corpus_cli.stages.report.findings import SIMILARITY_BINS, Findings, Pair
+from corpus_cli.stages.report.duplicates import duplicates_section
+from corpus_cli.stages.report.findings import Findings
+from corpus_cli.stages.report.funnel import funnel, label, losses, text_bytes
+from corpus_cli.stages.report.markup import bar, counted, histogram, legend, name, note, row, share, size, table
+from corpus_cli.stages.report.quotes import Quotes
+from corpus_cli.stages.report.rules import rules_section
+from corpus_cli.stages.report.tally import KEPT, Commonest, Tally
+from corpus_cli.stages.status import Status
 
-WIDTH, HEIGHT, LEFT, BOTTOM = 520, 200, 52, 24
-CONTEXT, MAX_MARKED, MAX_STRETCHES = 160, 400, 16
-LOSSES = ("blank", "bad", "duplicates", "contaminated")
-
-
-def _table(head: list[str], rows: list[list[str]], current: int | None = None) -> str:
-    """The cells are plain text."""
-    lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in head) + "</tr>"]
-    for index, row in enumerate(rows):
-        mark = ' class="current"' if index == current else ""
-        lines.append(f"<tr{mark}>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>")
-    return f"<table>{''.join(lines)}</table>"
+TOP = 10
 
 
-def _label(name: str) -> str:
-    return "− " * (name in LOSSES) + name.replace("_", " ")
+def _kept(tally: Tally) -> str:
+    return f"{tally.documents[KEPT]:,} of {counted(tally.documents.total(), 'document')} kept"
 
 
-def _brief(count: int) -> str:
-    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count:,}"
+def _amount(tally: Tally, ledger: Ledger) -> str:
+    tokens = f", in {counted(ledger['tokens'], 'token')}" if "tokens" in ledger else ""
+    return f"{size(tally.bytes[KEPT])} of {size(text_bytes(tally))} of text{tokens}"
 
 
-def _histogram(counts: np.ndarray, edges: list[str], every: int, line: float | None = None) -> str:
-    """Stacked bars of kept and removed documents. `edges` label the bins' borders."""
-    top, step, floor = max(1, int(counts.sum(axis=0).max())), (WIDTH - LEFT - 24) / counts.shape[1], HEIGHT - BOTTOM
-    scale, parts = (floor - 16) / top, []
-    tick = next(digit * 10**power for power in range(10) for digit in (1, 2, 5) if 5 * digit * 10**power >= top)
-    for value in range(0, top + 1, tick):
-        y = floor - value * scale
-        parts.append(f'<path class="grid" d="M{LEFT} {y:.1f}H{WIDTH - 24}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{_brief(value)}</text>')
-    for index, (kept, removed) in enumerate(counts.T.tolist()):
-        for kind, count, below in (("kept", kept, 0), ("removed", removed, kept)):
-            parts.append(
-                f'<rect class="{kind}" x="{LEFT + index * step + 1:.1f}" y="{floor - (below + count) * scale:.1f}" '
-                f'width="{step - 2:.1f}" height="{count * scale:.1f}">'
-                f"<title>{edges[index]} to {edges[index + 1]}: {count:,} {kind}</title></rect>"
-            )
-    for index in range(0, len(edges), every):
-        parts.append(f'<text x="{LEFT + index * step:.1f}" y="{HEIGHT - 6}" text-anchor="middle">{edges[index]}</text>')
-    if line is not None:
-        parts.append(f'<path class="threshold" d="M{LEFT + line * step:.1f} 8V{floor}"/>')
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
+def _headline(tally: Tally, status: Status) -> str:
+    largest = [f"{label(fate)} ({share(tally.documents[fate], tally.documents.total())})" for fate in losses(tally)[:3]]
+    lead = f"{_amount(tally, status.ledger)}." + f" The largest losses: {', '.join(largest)}." * bool(largest)
+    waiting = [f"{stage} is {its.state}" for stage, its in status.stages.items() if its.state not in (CURRENT, OFF)]
+    notice = f'<p class="notice">Not counted here: {", ".join(waiting)}. Next, run <code>{status.next}</code>.</p>'
+    return f'<h1>{_kept(tally)}</h1><p class="lead">{lead}</p>{notice * bool(waiting)}'
 
 
-def _lengths(findings: Findings) -> str:
-    used = np.flatnonzero(findings.lengths.sum(axis=0)).tolist() or [0]
+def _top(title: str, kind: str, group: Commonest, ranking: Counter[str]) -> str:
+    if not (values := sorted(+ranking, key=lambda value: (-ranking[value], value))[:TOP]):
+        return ""
+    counts = [(value, group.kept[value], group.removed[value]) for value in values]
+    most = max(kept + removed for _, kept, removed in counts)
+    rows = [
+        row([name(value), f"{kept:,}", f"{removed:,}", bar(most, kept=kept, removed=removed)])
+        for value, kept, removed in counts
+    ]
+    caveat = f"There are too many to track them all, so a count may be short by up to {group.error:,}."
+    listed = table(f"top {kind}", ["", "Kept", "Removed", ""], rows)
+    return f"<div><h3>{title}</h3>{listed}{note(caveat * bool(group.error))}</div>"
+
+
+def _lengths(tally: Tally) -> str:
+    used = np.flatnonzero(tally.lengths.sum(axis=0)).tolist() or [0]
     edges = [format_size(2**power).replace(".0", "") for power in range(used[0], used[-1] + 2)]
-    return _histogram(findings.lengths[:, used[0] : used[-1] + 1], edges, every=1 + len(edges) // 8)
+    bins, ticks = [f"{a} to {b}" for a, b in pairwise(edges)], dict(list(enumerate(edges))[:: 1 + len(edges) // 7])
+    plot = histogram(tally.lengths[:, used[0] : used[-1] + 1], bins, ticks, "Documents by length")
+    key = note(legend(kept="kept", removed="removed"))
+    return f'<div class="lengths"><h3>Lengths, before edits</h3>{plot}{key}</div>'
 
 
-def _side(stretches: list[Stretch], texts: list[str], place: Place, label: str) -> str:
-    parts = []
-    for stretch, text in zip(stretches[:MAX_STRETCHES], texts):
-        shown = escape(shorten(text, CONTEXT if stretch.same else MAX_MARKED))
-        parts.append(shown if stretch.same else re.sub(r"\S(.*\S)?", r"<mark>\g<0></mark>", shown))
-    more = " …" * (len(stretches) > MAX_STRETCHES)
-    return f'<div><h4>{escape(str(place))} · {label}</h4><p dir="auto">{"".join(parts)}{more}</p></div>'
+def _overview(tally: Tally, ledger: Ledger) -> str:
+    domains, languages = tally.groups["domain"], tally.groups["language"]
+    return f"""<section><h2>From records to tokens</h2>{funnel(tally, ledger)}</section>
+<section><h2>What is in it</h2><div class="two">{_lengths(tally)}
+{_top("Languages", "languages", languages, languages.kept + languages.removed)}
+{_top("Domains with the most kept", "domains-kept", domains, domains.kept)}
+{_top("Domains with the most removed", "domains-removed", domains, domains.removed)}</div></section>"""
 
 
-def _pair(pair: Pair, findings: Findings, width: int, fate: str) -> str:
-    texts = findings.text(pair.keeper), findings.text(pair.document)
-    stretches = compare(*texts)
-    old = _side(stretches, [stretch.old for stretch in stretches], pair.keeper, "earlier, kept")
-    new = _side(stretches, [stretch.new for stretch in stretches], pair.document, fate)
-    title = f"Similarity {pair.similarity:.3f} as judged, {jaccard(*texts, width):.3f} by true Jaccard"
-    return f'<article><h3>{title}</h3><div class="two">{old}{new}</div></article>'
+def _subset(subset: str, tally: Tally, ledger: Ledger, rules: str) -> str:
+    kept, documents = tally.documents[KEPT], tally.documents.total()
+    summary = f"<b>{name(subset)}</b> <span>{_kept(tally)}: {_amount(tally, ledger)}</span>"
+    shares = bar(documents, kept=kept, removed=documents - kept)
+    return f'<details class="subset"><summary>{summary}{shares}</summary>{_overview(tally, ledger)}{rules}</details>'
 
 
-def render(dedup: DedupManifest, ledger: dict[str, int], findings: Findings) -> str:
-    settings, documents = dedup.settings, max(1, dedup.documents)
-    lines = [
-        [_label(name), format_size(value) if name.endswith("bytes") else f"{value:,}"] for name, value in ledger.items()
+def render(
+    status: Status, filters: Filters, tallies: dict[str, Tally], findings: Findings | None, quotes: Quotes
+) -> str:
+    whole = Tally()
+    for tally in tallies.values():
+        whole.add(tally)
+    rules = {subset: rules_section(filters.of(subset), tally, quotes) for subset, tally in tallies.items()}
+    body = _overview(whole, status.ledger)
+    if len(tallies) > 1:
+        views = "".join(_subset(each, tally, status.subsets[each], rules[each]) for each, tally in tallies.items())
+        hint = note("Open one for its own funnel, domains and rules.")
+        body = f'<section><h2>Subsets</h2>{hint}{views}</section><div id="all">{body}</div>'
+    else:
+        body = f'<div id="all">{body}</div>{"".join(rules.values())}'
+    hashes = [
+        f"{stage} {sha256[:16]}"
+        for stage, its in status.stages.items()
+        if its.state == CURRENT and (sha256 := its.manifest_sha256)
     ]
-    at = [
-        [f"{threshold:g}", f"{count:,}", f"{count / documents:.1%}", f"{share:.1%}"]
-        for threshold, (count, share) in findings.duplicates_at.items()
-    ]
-    current = list(findings.duplicates_at).index(settings.threshold)
-    clusters = [
-        [str(place), f"{size:,}", " ".join(findings.text(place)[:2000].split())[:200]]
-        for size, place in findings.clusters
-    ]
-    edges = [f"{index / SIMILARITY_BINS:.3g}" for index in range(SIMILARITY_BINS + 1)]
-    removed = "".join(_pair(pair, findings, settings.shingle_width, "removed") for pair in findings.barely_removed)
-    kept = "".join(_pair(pair, findings, settings.shingle_width, "also kept") for pair in findings.barely_kept)
-    none = "<p>None.</p>"
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>corpus report</title><style>{Path(__file__).with_name("style.css").read_text()}</style></head><body>
-<h1>{dedup.removed:,} of {dedup.documents:,} documents removed</h1>
-<p class="note">Manifest {dedup.sha256[:16]} · shingles of {settings.shingle_width} words · threshold
-{settings.threshold:g} · {settings.num_perm} permutations in {settings.bands} bands{" · exact" * settings.exact}</p>
-<div class="two">
-<section><h2>Ledger</h2>{_table(["From records to tokens", "Count"], lines)}</section>
-<section><h2>At other thresholds</h2>
-{_table(["Threshold", "Duplicates", "Of documents", "Of bytes"], at, current)}
-<p class="note">Each row is a whole run of the rule, with these bands.
-Apply one with <code>corpus dedup --threshold</code>.</p></section>
-<section><h2>Document lengths</h2>{_lengths(findings)}
-<p class="note"><i class="kept"></i> kept <i class="removed"></i> removed</p></section>
-<section><h2>Similarity to the nearest earlier keeper</h2>
-{_histogram(findings.similarities, edges, 8, settings.threshold * SIMILARITY_BINS)}
-<p class="note">Of documents that share a band with one. The line is the threshold.</p></section>
-</div>
-<section class="clusters"><h2>Largest clusters</h2>
-{_table(["Keeper", "Displaced", "Its text begins"], clusters) if clusters else none}</section>
-<section><h2>Removed, nearest the threshold</h2>
-{removed or none}</section>
-<section><h2>Kept, nearest the threshold</h2>
-{kept or none}</section>
+{_headline(whole, status)}
+{body}
+{duplicates_section(findings, quotes) if status.stages["dedup"].state == CURRENT else ""}
+<footer>{note("Manifests: " + " · ".join(hashes))}</footer>
 </body></html>
 """
