@@ -17,6 +17,7 @@ from benchmarks import (
     loaders,
     many_documents,
     many_shards,
+    small_files,
     stages,
     streaming,
 )
@@ -25,6 +26,7 @@ from benchmarks.measure import BUILD, ROOT, Data
 OWN = [stages.download, stages.dedup, stages.tokenize, loaders.loaders, loaders.trillion, streaming.streaming]
 OWN += [streaming.crowded, stages.scale, stages.long_documents, many_documents.millions, compare.widths]
 OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
+OWN += [small_files.small_files]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
 PEERS += [filtering.filter_peers]

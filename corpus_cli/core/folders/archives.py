@@ -185,11 +185,13 @@ def as_file(content: Content) -> BinaryIO:
     return io.BytesIO(content) if isinstance(content, bytes) else content
 
 
-def is_folder(file: BinaryIO, head: bytes, request: Request, leave_out: LeaveOut | None = None) -> bool:
+def is_folder(
+    file: BinaryIO, head: bytes, request: Request, leave_out: LeaveOut | None = None, budget: Budget | None = None
+) -> bool:
     """Whether a file is an archive that is read as a folder. A WebDataset tar is a format of its own."""
     if not contents.is_tar(head):
         return contents.is_zip(head)
-    budget = Budget(request.name, file.seek(0, 2))
+    budget = budget or Budget(request.name, file.seek(0, 2))
     return not is_webdataset(decompressed(file, request.name)[1], request, budget.spend, leave_out)
 
 
@@ -216,7 +218,7 @@ def _walk(
                     leave_out(path, reason)
                     continue
                 inner = Request(f"{request.name}/{paths[index]}", read, origin=Origin("", path, role))
-                if role == SHARD and head and is_folder(as_file(content), head, inner, leave_out):
+                if role == SHARD and head and is_folder(as_file(content), head, inner, leave_out, budget):
                     yield from _walk(as_file(content), inner, f"{path}/", leave_out, budget, depth + 1)
                 else:
                     yield role, path, content

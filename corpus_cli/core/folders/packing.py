@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import CHUNK, atomic_file, fingerprint
+from corpus_cli.core.files import CHUNK, atomic_file, fingerprint, unsynced
 from corpus_cli.core.folders import contents, packs, rules
 from corpus_cli.core.net.fetch import fetch
 from corpus_cli.core.net.remote import Member, SourceFile
@@ -41,7 +41,7 @@ def _local(path: str, size: int) -> bytes:
 
 
 def _remote(file: SourceFile, member: Member, network: Network, received: Callable[[int], None]) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, unsynced():
         path = Path(folder, "file")
         try:
             fetch(replace(file, origin=Origin("", member.path, member.role)), path, network, received=received)

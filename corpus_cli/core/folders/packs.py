@@ -19,6 +19,7 @@ SIGN = b"\0corpus pack "
 MAGIC = SIGN + b"%d\n" % VERSION
 PACK_BYTES = 32 * MIB  # A pack ends with the file that takes it past either limit.
 PACK_FILES = 50_000
+REMOTE_PACK_FILES = 1000  # They are fetched one by one, and an unfinished pack is begun again.
 _HEADER = struct.Struct("<BHI")
 _ROLES = (DOCUMENT, RECORD)
 

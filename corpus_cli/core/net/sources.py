@@ -56,7 +56,7 @@ def _chosen(source: str, listing: Listing | None, selection: Selection, progress
         root, members = local.files_under(source, selection.ignored, leave_out)
     is_split = source.startswith("hf://") and not source.startswith("hf://datasets/")
     if selection.by_rules and not is_split:
-        files = shards_of(source, root, members, read, leave_out)
+        files = shards_of(source, root, members, read, leave_out, progress)
     else:
         files = []
         for member in members:

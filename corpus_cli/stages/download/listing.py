@@ -1,5 +1,6 @@
 """Which files a subset's download takes: those of its sources, of the lock, or of the last download."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,11 +57,15 @@ class _Lister:
 
     def under_lock(self, entries: list[Entry]) -> Listed:
         """A lock of version 1 may name files that the rules of folders leave out or pack."""
-        listed, wanted = self.resolved(entries), _keys(self._pinned)
-        if (given := _keys(listed.files)) != wanted and not any(file.origin for file in self._pinned):
+        wanted, may_be_old = _keys(self._pinned), not any(file.origin for file in self._pinned)
+        listed = Listed(self._settings, [], [], [])
+        with suppress(*[CorpusError] * may_be_old):
+            listed = self.resolved(entries)
+        given = _keys(listed.files)
+        if may_be_old and given != wanted:
             listed = self.resolved(entries, by_rules=False)
         if _keys(listed.files) != wanted:
-            other = sorted(set(given) ^ set(wanted))
+            other = sorted(set(given or _keys(listed.files)) ^ set(wanted))
             difference = f"only one of them has {some(other)}" if other else "they are in another order"
             raise CorpusError(f"the sources differ from the lock: {difference}. Leave them out to take the lock's own")
         pairs = zip(listed.files, self._pinned)
