@@ -14,7 +14,7 @@ from corpus_cli.stages.arrow_types import MAX_COLUMNS, Types, json_texts, merge_
 from corpus_cli.stages.filter.spooling import dumped, loaded
 
 VERSION = 1
-ROW_GROUP_BYTES = 16 * MIB
+ROW_GROUP_BYTES = 2 * MIB
 SHADOWED = "field_"  # In front of a field that has the name of a measure.
 GIVEN = ("subset", "shard", "text")  # Columns that a query gets from elsewhere.
 Columns = dict[str, np.ndarray | list[Any]]
