@@ -99,3 +99,18 @@ def filter_peers(data: Data) -> None:
     figure(f"the same on {size / 1e6:,.0f} MB, in shards ten times as large", large.cpu, "CPU s")
     figure("  peak memory", large.mib, "MiB", most=1024)
     figure("  against that on a tenth", large.mib / plain.mib, "times", most=1.2)
+
+
+def new_limit(data: Data) -> None:
+    """FineWeb's rules on 3 GB, and then one changed limit. Both go on to dedup, with one worker."""
+    shards, size = _write_shards(data, _texts(data, TIMED_BYTES), 30 * TIMED_BYTES)
+    here = ("--dir", workspace := data.downloaded(shards), "--workers", 1, "--json")
+    first = run(*CORPUS, "filter", "--rules", "fineweb", *here)
+    second = run(*CORPUS, "filter", "--set", "char_dup_ratio=0.1", *here)
+    if second.output["shards_measured"] or second.output["kept"] == first.output["kept"]:
+        raise SystemExit(f"the new limit read text, or changed nothing: {second.output}")
+    figure(f"the first run, on {size / 1e6:,.0f} MB", first.cpu, "CPU s")
+    figure("  peak memory, with dedup's", first.mib, "MiB", most=1024)
+    figure("a changed limit", second.cpu, "CPU s")
+    figure("  of the first run", second.cpu / first.cpu, "times", most=0.1)
+    shutil.rmtree(workspace)
