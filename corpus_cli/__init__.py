@@ -23,13 +23,17 @@ if TYPE_CHECKING:
     from corpus_cli.core.workspace import Workspace
     from corpus_cli.executors import Processes, Ray, Threads
     from corpus_cli.recipe import read_recipe
-    from corpus_cli.stages.audit import explain, restore
+    from corpus_cli.stages.audit import explain
     from corpus_cli.stages.build import Recipe, build, recipe_of
     from corpus_cli.stages.dedup import dedup
     from corpus_cli.stages.download import clear_subset, download, list_sources
     from corpus_cli.stages.export import export
     from corpus_cli.stages.filter import clear_filter, filter
     from corpus_cli.stages.filter.user_code import Document
+    from corpus_cli.stages.looking.find import find
+    from corpus_cli.stages.looking.show import show
+    from corpus_cli.stages.looking.stats import stats
+    from corpus_cli.stages.overriding import remove, restore
     from corpus_cli.stages.prune import prune, unnamed_files
     from corpus_cli.stages.report import report
     from corpus_cli.stages.status import status
@@ -44,13 +48,17 @@ _MODULES = {
     "core.workspace": "Workspace",
     "executors": "Processes Ray Threads",
     "recipe": "read_recipe",
-    "stages.audit": "explain restore",
+    "stages.audit": "explain",
     "stages.build": "Recipe build recipe_of",
     "stages.dedup": "dedup",
     "stages.download": "clear_subset download list_sources",
     "stages.export": "export",
     "stages.filter": "clear_filter filter",
     "stages.filter.user_code": "Document",
+    "stages.looking.find": "find",
+    "stages.looking.show": "show",
+    "stages.looking.stats": "stats",
+    "stages.overriding": "remove restore",
     "stages.prune": "prune unnamed_files",
     "stages.report": "report",
     "stages.status": "status",

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import corpus_cli
-from corpus_cli.commands import display, download, filter, making, tending
+from corpus_cli.commands import display, download, filter, looking, making, overriding, tending
 from corpus_cli.core.errors import CorpusError, UsageError
 
 app = typer.Typer(
@@ -49,10 +49,11 @@ def _guarded(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-_PANELS: dict[str, list[Callable[..., None]]] = {
+_PANELS: dict[str, list[Any]] = {
     "Make a data set": [download.download, filter.filter, making.dedup, making.tokenize, making.build, making.export],
     "Look after it": [tending.status, tending.verify, tending.pin, tending.prune],
-    "Look into it": [tending.explain, tending.restore, tending.report],
+    "Look into it": [looking.show, looking.find, looking.stats, looking.explain, tending.report],
+    "Overrule it": [overriding.restore, overriding.remove],
 }
 for panel, commands in _PANELS.items():
     for command in commands:

@@ -144,6 +144,7 @@ def build(
 def export(
     out: Annotated[Path | None, Option(help="The folder to write to.", show_default="export/FORMAT in --dir")] = None,
     format: Annotated[str, Option(help="jsonl, parquet, megatron or nanogpt.")] = "jsonl",
+    measures: Annotated[bool, Option("--measures", help="Add each document's measures to its record.")] = False,
     subset: SubsetName = None,
     dir: Dir = DATA,
     workers: Workers = None,
@@ -158,5 +159,5 @@ def export(
     out = out or workspace.root / "export" / "-".join(filter(None, (format, subset)))
     with display.progress() as progress:
         computing, _ = executors(workspace, executor, ray_address, workers)
-        files = export(workspace, format, out, computing, progress, subset=subset)
+        files = export(workspace, format, out, computing, progress, subset=subset, measures=measures)
     display.result(as_json, {"files": list(map(str, files))}, f"Wrote {len(files):,} files to {out}.")

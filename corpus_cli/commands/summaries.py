@@ -6,7 +6,6 @@ from corpus_cli.core.manifest import Manifest
 from corpus_cli.core.settings import format_size
 
 if TYPE_CHECKING:
-    from corpus_cli.stages.audit import Explanation
     from corpus_cli.stages.dedup import Deduplicated
     from corpus_cli.stages.filter import Filtered
     from corpus_cli.stages.status import Status
@@ -72,24 +71,3 @@ def status_text(status: "Status") -> str:
     ]
     lines += ["", *_ledger_lines(status)] if status.ledger else []
     return "\n".join(lines + (["", f"Next: {status.next}"] if status.next else []))
-
-
-def explanation_text(answer: "Explanation") -> str:
-    verdicts = {
-        "kept": "was kept.",
-        "restored": "was brought back with `corpus restore`.",
-        "skipped": f"was skipped: {answer.reason}.",
-        "contaminated": f"was removed as contaminated: it shares a run of words with {answer.item}.",
-        "duplicate": f"was removed as a duplicate of {answer.keeper}, which was kept.",
-    }
-    lines = [f"{answer.document} {verdicts[answer.verdict]}", f"Source: {answer.source}"]
-    if answer.excerpt:
-        lines.append(f"Text: {' '.join(answer.excerpt.split())}")
-    if answer.keeper:
-        lines.append(f"Similarity: {answer.similarity:.3f} as judged; {answer.jaccard:.3f} by true Jaccard")
-        lines += ["", f"--- {answer.keeper}", f"+++ {answer.document}", *(answer.diff or ["Their words are the same."])]
-    if answer.displaced:
-        shown = answer.displaced[:20]
-        lines += ["", f"It displaced {answer.displaced_count:,}:", *(f"  {name}  {value:.3f}" for name, value in shown)]
-        lines += ["  and more, listed in manifests/tombstones.csv"] * (answer.displaced_count > len(shown))
-    return "\n".join(lines)

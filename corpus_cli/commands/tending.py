@@ -63,34 +63,6 @@ def prune(
     display.result(as_json, summary, f"{'Deleted' if deletes else 'Left'} {amount}." if sizes else "Nothing to prune.")
 
 
-def explain(
-    document: Annotated[str, Argument(help="SHARD:RECORD, as in the tombstones.")],
-    dir: Dir = DATA,
-    as_json: Json = False,
-) -> None:
-    """Say why a document went, or what it displaced."""
-    from corpus_cli.stages.audit import explain
-
-    answer = explain(Workspace(dir), document)
-    display.result(as_json, answer, summaries.explanation_text(answer))
-
-
-def restore(
-    documents: Annotated[list[str], Argument(help="SHARD:RECORD, as in the tombstones.")],
-    undo: Annotated[bool, Option("--undo", help="Leave them to dedup again.")] = False,
-    dir: Dir = DATA,
-    workers: Workers = None,
-    as_json: Json = False,
-) -> None:
-    """Bring removed documents back, for this and every later run."""
-    from corpus_cli.executors import Processes
-    from corpus_cli.stages.audit import restore
-
-    with display.progress() as progress:
-        summary, text = summaries.dedup_result(restore(Workspace(dir), documents, Processes(workers), progress, undo))
-    display.result(as_json, summary, f"{text}\nRun `corpus tokenize` to update the shards that this touches.")
-
-
 def report(
     out: Annotated[Path | None, Option(help="The page to write.", show_default="report.html in --dir")] = None,
     dir: Dir = DATA,

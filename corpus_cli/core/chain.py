@@ -4,6 +4,7 @@ A stage is current if its manifest was made from the current manifest of the sta
 overrides. Stages that are off are passed over. So a change anywhere makes all that follows it stale.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ class Chain:
     def __init__(self, root: Path, lock: Lock | None = None) -> None:
         self.root, self.lock = root, lock
         self._loaded: dict[type[Manifest], Any] = {}
+        self._overridden: dict[overrides.Kind, list[Restored]] = {}
 
     def path(self, kind: type[Manifest], suffix: str = "json") -> Path:
         return self.root / "manifests" / f"{kind.stage}.{suffix}"
@@ -62,9 +64,17 @@ class Chain:
 
     def overridden(self, kind: overrides.Kind) -> list[Restored]:
         """The documents of this download that a user restored, or removed."""
-        entries = overrides.recorded(self.root, kind)
-        download = entries and self.last(DownloadManifest)
-        return overrides.in_force(entries, download) if download else []
+        if kind not in self._overridden:
+            groups = overrides.recorded(self.root, kind)
+            download = groups and self.last(DownloadManifest)
+            self._overridden[kind] = overrides.in_force(groups, download) if download else []
+        return self._overridden[kind]
+
+    def tell_of_lapses(self, tell: Callable[[str], object]) -> None:
+        for kind in overrides.KINDS:
+            if lapsed := overrides.lapsed(overrides.recorded(self.root, kind), self.held(DownloadManifest)):
+                names = some(f"{entry.shard}:{entry.record}" for entry in lapsed)
+                tell(f"Not {kind}, as their shards have changed or left the list: {names}.")
 
     @cached_property
     def overrides_sha256(self) -> str | None:

@@ -1,61 +1,28 @@
-"""Why a document went, and bringing it back."""
+"""Why a document went."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
-from msgspec import Struct
-
-from corpus_cli.core import overrides
-from corpus_cli.core.errors import CorpusError, UsageError, suggestion
-from corpus_cli.core.manifest import DedupManifest, DownloadManifest, RawShard, Restored
+from corpus_cli.core.manifest import DedupManifest, FilterManifest
 from corpus_cli.core.shards import Shard, current_shards
-from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
+from corpus_cli.core.tables import record_of, rows_of
+from corpus_cli.core.tasks import SERIAL, Executor
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.dedup import Deduplicated, dedup
-from corpus_cli.stages.dedup.contamination import require_same_sets
 from corpus_cli.stages.dedup.shingles import jaccard
-from corpus_cli.stages.dedup.tombstones import read_tombstones
+from corpus_cli.stages.dedup.tombstones import Tombstone, read_tombstones
 from corpus_cli.stages.diff import compare, shorten
+from corpus_cli.stages.filter import tombstones as filter_tombstones
+from corpus_cli.stages.looking.answers import Explanation
+from corpus_cli.stages.looking.names import Place, locate, no_record
+from corpus_cli.stages.looking.quotes import shared_words
+from corpus_cli.stages.looking.selection import BY_HAND
+from corpus_cli.stages.overriding import restore
+
+__all__ = ["Explanation", "Place", "explain", "read_texts", "restore", "verdict_of"]
 
 EXCERPT = 400
-MOST_LINES = 120
-MOST_DISPLACED = 1000
+MAX_LINES = 120
+MAX_DISPLACED = 1000
 CONTEXT = 50
-
-
-class Place(NamedTuple):
-    shard: RawShard
-    record: int
-
-    def __str__(self) -> str:
-        return f"{self.shard.name}:{self.record}"
-
-
-class Explanation(Struct, kw_only=True):
-    document: str
-    source: str
-    verdict: str  # kept, restored, duplicate, contaminated, or skipped
-    excerpt: str = ""
-    reason: str | None = None
-    keeper: str | None = None
-    similarity: float | None = None
-    jaccard: float | None = None
-    item: str | None = None
-    diff: list[str] = []
-    displaced_count: int = 0
-    displaced: list[tuple[str, float]] = []
-
-
-def locate(download: DownloadManifest, document: str) -> Place:
-    """SHARD:RECORD, where SHARD is a shard's name, its source, or its place in the list from 0."""
-    name, _, record = document.rpartition(":")
-    if not (name and record.isdecimal() and len(record) < 20):
-        raise UsageError(f"{document!r} is not a document; write SHARD:RECORD, as in {download.shards[0].name}:1")
-    shards = {str(index): shard for index, shard in enumerate(download.shards)}
-    shards |= {key: shard for shard in download.shards for key in (shard.source, shard.name)}
-    if name not in shards:
-        raise CorpusError(f"there is no shard {name!r}; {suggestion(name, (shard.name for shard in download.shards))}")
-    return Place(shards[name], int(record))
 
 
 def read_texts(shard: Shard, records: Collection[int]) -> tuple[dict[int, str], dict[int, str]]:
@@ -67,7 +34,7 @@ def read_texts(shard: Shard, records: Collection[int]) -> tuple[dict[int, str], 
         if record in records:
             reasons[record] = reason
 
-    shard.check()
+    shard.check(whole=False)
     for batch in shard.unjudged().documents(skipped=skipped):
         texts |= {number: text for number, text in zip(batch.numbers, batch.texts) if number in records}
         if batch.numbers[-1] >= max(records):
@@ -84,80 +51,78 @@ def _diff(keeper: str, text: str) -> list[str]:
             lines += [f"  …{before.strip()}"] * bool(before)
             lines += [f"{sign} {shorten(part.strip(), EXCERPT)}" for sign, part in (("-", old), ("+", new)) if part]
             before = ""
-    return lines if len(lines) <= MOST_LINES else [*lines[:MOST_LINES], "  … and more"]
+    return lines if len(lines) <= MAX_LINES else [*lines[:MAX_LINES], "  … and more"]
 
 
-def explain(workspace: Workspace, document: str) -> Explanation:
+def verdict_of(shard: Shard, record: int) -> Explanation:
+    """As much as the shard's own tombstones and the overrides say of a document."""
+    answer = Explanation(document=str(Place(shard.raw, record)), source=shard.raw.source, verdict="kept")
+    if record in shard.removed:
+        answer.verdict, answer.removed_by_hand = BY_HAND, True
+    if record in shard.restored:
+        answer.verdict = BY_HAND if answer.removed_by_hand else "restored"
+        return answer
+    for filtered in filter_tombstones.read_tombstones(shard):
+        if filtered.record == record:
+            answer.verdict, answer.reason = "filtered", filtered.reason
+    for row in (row for table in shard.tables if table.stage == "dedup" for row in rows_of(shard.root, table)):
+        if record_of(row) == record:
+            tombstone = Tombstone(*row.decode().split(","))
+            answer.verdict, answer.keeper = tombstone.reason, tombstone.keeper or None
+            answer.item, answer.similarity = tombstone.item or None, float(tombstone.similarity or 0) or None
+    return answer
+
+
+def _add_failures(
+    answer: Explanation, filtered: FilterManifest, shards: list[Shard], shard: Shard, record: int
+) -> None:
+    from corpus_cli.stages.looking.filtering import failures
+
+    answer.also_fails = failures(filtered, shards, shard, record)
+    if answer.verdict == "filtered":
+        first = answer.also_fails.pop(0)
+        answer.value, answer.limit, answer.entry = first.value, first.limit, first.entry
+
+
+def _add_likeness(answer: Explanation, judged: DedupManifest, shards: list[Shard], text: str) -> None:
+    if answer.keeper:
+        shard, record = locate(shards, answer.keeper)
+        kept_text = read_texts(shard, {record})[0][record]
+        answer.jaccard = round(jaccard(kept_text, text, judged.settings.shingle_width), 6)
+        answer.diff, answer.keeper_removed_by_hand = _diff(kept_text, text), record in shard.removed
+    elif answer.item:
+        answer.shared_words = shared_words(judged, answer.item, text)
+    elif answer.verdict != "filtered":
+        for tombstone in read_tombstones(shards[0].root / judged.tombstones.path):
+            if tombstone.keeper == answer.document:
+                answer.displaced_count += 1
+                if len(answer.displaced) < MAX_DISPLACED:
+                    answer.displaced.append((tombstone.document, float(tombstone.similarity)))
+
+
+def explain(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Explanation:
     """Say why a document went, or what it displaced.
 
     Args:
         workspace: The stages before `tokenize` must be current.
-        document: Its name, as `SHARD:RECORD`.
+        document: Its name, as `SHARD:RECORD`, or its path or URL.
+        executor: Looks up a path or URL. By default the caller does.
     """
     chain = workspace.chain()
-    shards, download = {shard.raw: shard for shard in current_shards(chain)}, chain.held(DownloadManifest)
-    place, judged = locate(download, document), chain.last(DedupManifest)
-    texts, reasons = read_texts(shards[place.shard], {place.record})
-    name = str(place)
+    shards = current_shards(chain)
+    shard, record = locate(shards, document, executor)
+    texts, reasons = read_texts(shard, {record})
+    if not texts and shard.edits:  # The edited texts may stand in for the shard, and tell of no skipped record.
+        reasons = read_texts(shard.original(), {record})[1]
+    answer = verdict_of(shard, record)
     if reasons:
-        return Explanation(document=name, source=place.shard.source, verdict="skipped", reason=reasons[place.record])
-    if not texts:
-        raise CorpusError(
-            f"{place.shard.name} has no record {place.record}; records are numbered by line or row, from 1"
-        )
-    text = texts[place.record]
-    answer = Explanation(document=name, source=place.shard.source, verdict="kept", excerpt=text[:EXCERPT])
-    if not judged:
+        answer.verdict, answer.reason = "skipped", reasons[record]
         return answer
-    if Restored(place.shard.name, place.shard.sha256, place.record) in judged.restored:
-        answer.verdict = "restored"
-    for tombstone in read_tombstones(workspace.root / judged.tombstones.path):
-        if tombstone.keeper == name:
-            answer.displaced_count += 1
-            if len(answer.displaced) < MOST_DISPLACED:
-                answer.displaced.append((tombstone.document, float(tombstone.similarity)))
-        elif tombstone.document == name:
-            answer.verdict, answer.item = tombstone.reason, tombstone.item or None
-            if tombstone.keeper:
-                keeper = locate(download, tombstone.keeper)
-                kept_text = read_texts(shards[keeper.shard], {keeper.record})[0][keeper.record]
-                answer.keeper, answer.similarity = tombstone.keeper, float(tombstone.similarity)
-                answer.jaccard = round(jaccard(kept_text, text, judged.settings.shingle_width), 6)
-                answer.diff = _diff(kept_text, text)
-            break
+    if not texts:
+        raise no_record(shard, record)
+    answer.excerpt = texts[record][:EXCERPT]
+    if (filtered := chain.last(FilterManifest)) and (answer.verdict == "filtered" or record in shard.restored):
+        _add_failures(answer, filtered, shards, shard, record)
+    if judged := chain.last(DedupManifest):
+        _add_likeness(answer, judged, shards, texts[record])
     return answer
-
-
-def restore(
-    workspace: Workspace,
-    documents: Collection[str],
-    executor: Executor = SERIAL,
-    progress: Progress = silent,
-    undo: bool = False,
-) -> Deduplicated:
-    """Keep these documents from now on, whatever dedup finds. No other verdict changes.
-
-    Args:
-        workspace: Its dedup must be current.
-        documents: Their names, as `SHARD:RECORD`.
-        executor: Runs the tasks. By default they run in the caller.
-        progress: Is called with each `Step`, and with sentences for the user.
-        undo: Leave the documents to dedup again.
-    """
-    with workspace.continuing() as chain:
-        download, judged = chain.held(DownloadManifest), chain.require(DedupManifest)
-        current_shards(chain)
-        require_same_sets(judged)
-        places = [locate(download, document) for document in documents]
-        entries = {str(place): Restored(place.shard.name, place.shard.sha256, place.record) for place in places}
-        table = workspace.root / judged.tombstones.path
-        removed = {tombstone.document for tombstone in read_tombstones(table) if tombstone.document in entries}
-        for name, entry in entries.items():
-            if entry not in judged.restored and (undo or name not in removed):
-                raise CorpusError(f"{name} was not {'restored' if undo else 'removed'}; see `corpus explain {name}`")
-        # Entries in force are recorded under their present names, so that an undo finds a renamed shard's.
-        lapsed = overrides.lapsed(overrides.recorded(chain.root, "restored"), download)
-        in_force = dict.fromkeys([*chain.overridden("restored"), *entries.values()])
-        kept = [entry for entry in in_force if not (undo and entry in entries.values())]
-        overrides.record(chain.root, "restored", lapsed + kept)
-        return dedup(workspace, judged.settings, executor, progress)

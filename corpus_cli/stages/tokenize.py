@@ -149,6 +149,7 @@ def tokenize(
         for advice in engines.advice(workspace.tokens, vocabulary, settings.engine, bool(settings.eos_token)):
             progress(f"{advice}.")
 
+        chain.tell_of_lapses(progress)
         workspace.begin(TokenizeManifest)
         task = _Tokenizing(vocabulary, settings, threads=max(1, executor.workers // len(shards)))
         receipts, made = run_on_shards(task, shards, executor, progress, last)

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from corpus_cli.core import overrides
 from corpus_cli.core.chain import CURRENT, OFF, STAGES, Chain
-from corpus_cli.core.errors import some
-from corpus_cli.core.manifest import DedupManifest, DownloadManifest, Restored, Stored
+from corpus_cli.core.manifest import DedupManifest, Stored
 from corpus_cli.core.settings import DedupSettings
 from corpus_cli.core.shards import Shard, current_shards
-from corpus_cli.core.tables import intact, stored_file, write_skipped
+from corpus_cli.core.tables import stored_file, write_skipped
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.dedup import amending
 from corpus_cli.stages.dedup.buckets import find_buckets
 from corpus_cli.stages.dedup.contamination import Screen, evaluation_sets, screen_shards
 from corpus_cli.stages.dedup.exact import collect_sets
@@ -66,13 +65,6 @@ def _advise_on_bands(settings: DedupSettings, progress: Progress) -> None:
         progress(f"These bands miss {missed(settings.bands):.0%} of the pairs at the threshold; to find them, {fix}.")
 
 
-def _restored(chain: Chain, progress: Progress) -> list[Restored]:
-    if lapsed := overrides.lapsed(overrides.recorded(chain.root, "restored"), chain.held(DownloadManifest)):
-        names = some(f"{entry.shard}:{entry.record}" for entry in lapsed)
-        progress(f"Not restored, as their shards have changed or left the list: {names}.")
-    return chain.overridden("restored")
-
-
 def _has_verdicts(last: DedupManifest, parent: str, settings: DedupSettings, sets: list[Stored]) -> bool:
     """Whether the last run judged the same documents in the same way, wherever its evaluation sets lay."""
     same_settings = replace(last.settings, memory=settings.memory, decontaminate=settings.decontaminate) == settings
@@ -100,13 +92,14 @@ def dedup(
     settings = replace(settings, decontaminate=tuple(dict.fromkeys(map(os.path.abspath, settings.decontaminate))))
     with workspace.continuing() as chain:
         shards, parent = current_shards(chain, DedupManifest), chain.before(DedupManifest)[-1]
-        sets, restored, last = evaluation_sets(settings), _restored(chain, progress), chain.last(DedupManifest)
+        sets, restored, last = evaluation_sets(settings), chain.overridden("restored"), chain.last(DedupManifest)
+        chain.tell_of_lapses(progress)
         _advise_on_bands(settings, progress)
         if (
             last
             and _has_verdicts(last, parent.sha256, settings, sets)
-            and last.restored == restored
-            and intact(workspace.root, last.tombstones, last.skipped)
+            and last.skipped.is_intact(workspace.root)
+            and (last := amending.amend(workspace, last, restored))
         ):
             check_shards(shards, executor, progress)
             judged = [replace(entry, source=shard.raw.source) for entry, shard in zip(last.shards, shards)]
@@ -124,7 +117,7 @@ def dedup(
                 stored_file(workspace.root, workspace.manifests / "tombstones.csv") as tombstones,
                 nullcontext(listed) if listed else write_skipped(workspace.root, lists) as skipped,
             ):
-                judged = write_tombstones(tombstones, shards, evidence, verdicts, restored)
+                judged, spared = write_tombstones(tombstones, shards, evidence, verdicts, restored)
                 manifest = DedupManifest(
                     parent=parent.sha256,
                     settings=settings,
@@ -135,7 +128,7 @@ def dedup(
                     shards=judged,
                 )
                 workspace.seal(manifest)
-        return Deduplicated(workspace.publish(manifest), signed)
+        return Deduplicated(amending.publish(workspace, manifest, spared), signed)
 
 
 def _build(run: Run) -> Deduplicated | None:

@@ -57,7 +57,7 @@ def require_same_sets(dedup: DedupManifest) -> None:
             raise CorpusError(f"the evaluation set {now.path} has changed since the last dedup; run `corpus dedup`")
 
 
-def _items(path: Path) -> Iterator[tuple[Any, Hashes]]:
+def items_of(path: Path) -> Iterator[tuple[Any, Hashes]]:
     """The words of each item, with its number. A record is all its strings. In plain text, each line has a number."""
 
     def refuse(record: int, reason: str) -> None:
@@ -83,7 +83,7 @@ def _write_runs(path: Path, sets: list[Stored], width: int, progress: Progress) 
     runs, items = [], []
     for index, stored in enumerate(sets):
         short = found = 0
-        for numbers, words in _items(Path(stored.path)):
+        for numbers, words in items_of(Path(stored.path)):
             sizes = np.diff(words.ends, prepend=0)
             begins_run = np.repeat(words.ends, sizes) - np.arange(len(numbers)) >= width
             values = shingles_of(words, width).values[np.repeat(sizes >= width, np.maximum(sizes - width + 1, 1))]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from corpus_cli.core import overrides
 from corpus_cli.core.manifest import JudgedShard, Restored
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import StoredWriter
@@ -30,6 +31,10 @@ class Tombstone(NamedTuple):
     item: str
 
 
+HEADER = ",".join(Tombstone._fields).encode() + b"\n"
+Spared = dict[str, str]  # For each restored document, the row that it would have, or "" if it would be kept anyway.
+
+
 def read_tombstones(path: Path) -> Iterator[Tombstone]:
     with path.open(encoding="ascii") as table:
         next(table)
@@ -38,13 +43,19 @@ def read_tombstones(path: Path) -> Iterator[Tombstone]:
 
 
 def _rows(
-    names: list[str], index: int, evidence: Evidence, verdicts_path: Path, spared: list[int], totals: np.ndarray
+    names: list[str],
+    index: int,
+    evidence: Evidence,
+    verdicts_path: Path,
+    restored: list[int],
+    totals: np.ndarray,
+    spared: Spared,
 ) -> Iterator[bytes]:
     """One shard's rows, whose states are added to `totals`. No value needs quoting: a name holds no comma or quote."""
     name, starts = names[index], evidence.corpus.start_array
     for skip, documents, verdicts in read_verdicts(evidence.corpus, verdicts_path, index):
-        verdicts[np.isin(documents["record"], spared), STATE] = KEPT
-        totals += np.bincount(verdicts[:, STATE], minlength=3)
+        is_restored = np.isin(documents["record"], restored)
+        totals += np.bincount(np.where(is_restored, KEPT, verdicts[:, STATE]), minlength=3)
         gone = np.flatnonzero(verdicts[:, STATE])
         records, verdicts = documents["record"][gone].tolist(), verdicts[gone]
         keepers = (np.searchsorted(starts, verdicts[:, OTHER], "right") - 1).tolist()
@@ -60,18 +71,22 @@ def _rows(
             hits = screening.read(index, skip, len(documents))[gone]
             for i in np.flatnonzero(hits):
                 rows[i] = f"{name}:{records[i]},contaminated,,,{screening.item(int(hits[i]))}\n"
+        for i in np.flatnonzero(is_restored[gone]):
+            spared[f"{name}:{records[i]}"], rows[i] = rows[i].rstrip("\n"), ""
         yield "".join(rows).encode()
 
 
 def write_tombstones(
     table: StoredWriter, shards: list[Shard], evidence: Evidence, verdicts_path: Path, restored: list[Restored]
-) -> list[JudgedShard]:
+) -> tuple[list[JudgedShard], Spared]:
     names, judged = [shard.raw.name for shard in shards], []
-    table.write(",".join(Tombstone._fields).encode() + b"\n")
+    spared = {f"{entry.shard}:{entry.record}": "" for entry in restored}
+    records = {group.shard: group.records for group in overrides.grouped(restored)}
+    table.write(HEADER)
     for index, (shard, signed) in enumerate(zip(shards, evidence.corpus.shards)):
-        totals, spared = np.zeros(3, np.int64), [entry.record for entry in restored if entry.shard == shard.raw.name]
-        place = table.write_slice(_rows(names, index, evidence, verdicts_path, spared, totals))
+        totals, own = np.zeros(3, np.int64), records.get(shard.raw.name, [])
+        place = table.write_slice(_rows(names, index, evidence, verdicts_path, own, totals, spared))
         removed = int(totals[DUPLICATE]), int(totals[CONTAMINATED])
         filtered = signed.counts.documents - int(totals.sum())
         judged.append(JudgedShard(shard.raw.name, shard.raw.source, signed.counts, *removed, place, filtered))
-    return judged
+    return judged, spared

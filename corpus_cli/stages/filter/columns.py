@@ -88,7 +88,7 @@ class Spool:
         types = self._measures | {name: self._fields[field] for field, name in self._field_names().items()}
         return pa.schema(
             {name: pa.string() if kind is None else kind for name, kind in types.items()},
-            {"version": str(VERSION), "text_field": self._text_field},
+            {"version": str(VERSION), "text_field": self._text_field, "measures": str(len(self._measures))},
         )
 
     def _record_batches(self) -> Iterator[pa.RecordBatch]:

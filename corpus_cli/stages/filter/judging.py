@@ -99,7 +99,7 @@ class Judge:
     judging: Judging
     schema: pa.Schema  # Of all the columns that the shards with these steps have.
 
-    def _wanted(self) -> pa.Schema:
+    def wanted(self) -> pa.Schema:
         judging = self.judging
         names = [rule.column for rule in (*judging.rules, judging.language_score) if rule]
         names += ["url"] * bool(judging.block_lists) + ["language"] * bool(judging.languages)
@@ -127,6 +127,12 @@ class Judge:
         if condition and (expression := self.judging.condition):
             yield _by_condition(table, condition, expression.columns(self.schema).names, expression.text)
 
+    def every_refusal(self, root: Path, row: pa.Table) -> list[tuple[str, str, str]]:
+        """The reason, value and limit of each step that refuses one document. The last two are cells of a CSV line."""
+        with evaluator(self.judging.condition) if self.judging.condition else nullcontext() as condition:
+            refusals = [*self._before_rules(row, root), *self._from_rules_on(row, condition)]
+        return [found for refuses, rows in refusals for found in rows(np.flatnonzero(refuses))]
+
     def _rows(self, shard: Shard, table: pa.Table, condition: Evaluator | None, tally: Counter[str]) -> list[Row]:
         stays = np.ones(len(table), bool)
         found = _first_refusals(self._before_rules(table, shard.root), stays)
@@ -150,7 +156,7 @@ class Judge:
             stored_file(shard.root, scratch) as file,
             evaluator(expression) if expression else nullcontext() as condition,
         ):
-            for table in view.tables(shard, self._wanted()):
+            for table in view.tables(shard, self.wanted()):
                 rows = self._rows(shard, table, condition, tally)
                 cells = {reason: cell(reason) for reason in {row[1] for row in rows}}
                 file.write(

@@ -36,20 +36,29 @@ def _check_types(expression: Expression, schema: pa.Schema) -> None:
         (sql.accepts if expression.flag == "where" else sql.values)(expression.columns(schema).empty_table(), 0)
 
 
-def check_columns(expressions: list[Expression], shards: list[Shard], measure: Measure) -> None:
-    """Refuse a wrong column or type before the long work, by the first records of a few shards."""
+def check_columns(
+    expressions: list[Expression],
+    shards: list[Shard],
+    measure: Measure,
+    given: dict[str, pa.DataType] | None = None,
+    command: str = "corpus filter",
+) -> None:
+    """Refuse a wrong column or type before the long work, by the first records of a few shards.
+
+    `given` has the columns that the caller adds, and `command` is the one that measures.
+    """
     if all(measure.receipt_path(shard).exists() for shard in shards):
         return  # There is no long work.
     sampled = []
     for subset in dict.fromkeys(shard.raw.subset for shard in shards):
         its = [shard for shard in shards if shard.raw.subset == subset]
         sampled += its[:: -(-len(its) // MAX_SAMPLED_SHARDS)]
-    schema = view.unified(map(measure.sample_schema, sampled))
+    schema = view.with_columns(view.unified(map(measure.sample_schema, sampled)), given or {})
     for expression in expressions:
         try:
             expression.columns(schema)
         except CorpusError as error:
-            more = ". These are in the first records; to find a rarer field, run `corpus filter` once without this"
+            more = f". These are in the first records; to find a rarer field, run `{command}` once without this"
             raise type(error)(error.problem, (error.fix, more)) from None
         if pa.null() not in expression.columns(schema).types:  # Later records may give such a column any type.
             _check_types(expression, schema)

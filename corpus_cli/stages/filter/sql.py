@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from corpus_cli.core.errors import CorpusError, Flag, UsageError, some, suggestion
 
-_SANDBOX: dict[str, Any] = {
+SANDBOX: dict[str, Any] = {
     "threads": 1,  # The executor runs shards side by side.
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
@@ -55,7 +55,7 @@ class Expression:
 def _connect() -> Any:
     import duckdb
 
-    connection = duckdb.connect(config=_SANDBOX)
+    connection = duckdb.connect(config=SANDBOX)
     connection.sql("SET TimeZone = 'UTC'")
     connection.sql("SET lock_configuration = true")
     return connection

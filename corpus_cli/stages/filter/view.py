@@ -27,6 +27,19 @@ def stored_schema(paths: Iterable[Path]) -> pa.Schema:
     return unified(map(pq.read_schema, paths))
 
 
+def with_columns(schema: pa.Schema, types: dict[str, pa.DataType]) -> pa.Schema:
+    """The same with these columns, in place of any that have their names."""
+    return pa.schema([*(field for field in schema if field.name.lower() not in types), *types.items()])
+
+
+def measure_schema(paths: Iterable[Path]) -> pa.Schema:
+    """The measures alone: no `record`, and none of the records' fields."""
+    schemas = list(map(pq.read_schema, paths))
+    own = [pa.schema(list(schema)[1 : int(schema.metadata[b"measures"])], schema.metadata) for schema in schemas]
+    names = {name for schema in own for name in schema.names}
+    return pa.schema([field for field in unified(own) if field.name in names])
+
+
 def _conformed(column: pa.Array, kind: pa.DataType) -> pa.Array:
     if column.type == kind:
         return column

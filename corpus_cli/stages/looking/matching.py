@@ -1,0 +1,92 @@
+"""Search texts for a phrase or a regular expression, in time that is linear in their length."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from corpus_cli.core.errors import Flag, UsageError
+from corpus_cli.core.passes import Documents
+from corpus_cli.core.settings import require
+from corpus_cli.core.shards import Shard
+from corpus_cli.core.text import utf8
+
+EXCERPT, BEFORE = 160, 50  # Characters: in all, and in front of the match.
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A plain phrase is left to Python, which spares importing pyarrow. The rest goes to pyarrow's RE2."""
+
+    text: str
+    is_regex: bool
+    ignore_case: bool
+
+    def check(self) -> None:
+        flag = Flag("regex" if self.is_regex else "text")
+        require(bool(self.text), (flag, " is empty"))
+        require(self.text.encode(errors="replace").decode() == self.text, (flag, " is not valid UTF-8"))
+        if self.is_regex or self.ignore_case:
+            import pyarrow as pa
+
+            try:
+                self.matching(Documents([1], ["-"]))
+            except pa.ArrowInvalid as error:
+                fix = "the syntax is RE2's, which has no look-around and no back-references"
+                raise UsageError((flag, f" {self.text[:200]!r} is refused ({str(error)[:200]})"), fix) from None
+
+    def matching(self, batch: Documents) -> list[int]:
+        """The indices of the documents that match."""
+        if self.is_regex or self.ignore_case:
+            import pyarrow as pa
+            import pyarrow.compute as pc
+
+            text, ends = batch.utf8 or utf8.encoded(batch.texts)
+            texts = pa.LargeStringArray.from_buffers(len(ends), pa.py_buffer(np.append(0, ends)), pa.py_buffer(text))
+            match = pc.match_substring_regex if self.is_regex else pc.match_substring
+            return pc.indices_nonzero(match(texts, self.text, ignore_case=self.ignore_case)).to_pylist()
+        if not batch.utf8:
+            return [index for index, text in enumerate(batch.texts) if self.text in text]
+        find, phrase = batch.utf8.text.tobytes().find, self.text.encode()
+        spans = pairwise([0, *batch.utf8.ends.tolist()])
+        return [index for index, (start, end) in enumerate(spans) if find(phrase, start, end) >= 0]
+
+    def position(self, text: str) -> int:
+        """Where the first match begins in a text that has one."""
+        if not (self.is_regex or self.ignore_case):
+            return text.find(self.text)
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        find = pc.find_substring_regex if self.is_regex else pc.find_substring
+        try:
+            offset = find(pa.array([text], pa.large_string()), self.text, ignore_case=self.ignore_case)[0].as_py()
+        except pa.ArrowInvalid:  # pyarrow puts the pattern in brackets, which an open \Q swallows.
+            return 0
+        return len(text.encode()[:offset].decode(errors="ignore"))
+
+
+def search(shard: Shard, patterns: list[Pattern]) -> Iterator[np.ndarray]:
+    """The records of the shard's current documents that match every pattern, a batch at a time."""
+    shard.check(whole=False)
+    # Asking for bytes, with no decoder of JSON to offer, leaves stored edits undecoded.
+    for batch in shard.documents(unquote=(lambda _: None) if shard.edits else None):
+        indices = set.intersection(*(set(pattern.matching(batch)) for pattern in patterns))
+        yield np.array([batch.numbers[index] for index in sorted(indices)], np.int64)
+
+
+def excerpt(text: str, patterns: list[Pattern]) -> str:
+    """One line from around the first match, or else from the start."""
+    start = max(0, patterns[0].position(text) - BEFORE) if patterns else 0
+    return "…" * bool(start) + " ".join(text[start : start + EXCERPT].split()) + "…" * (len(text) > start + EXCERPT)
+
+
+def texts_of(shard: Shard, records: Collection[int]) -> Iterator[tuple[int, str]]:
+    """These documents as they are now, removed or not. The shard is read as far as the last."""
+    shard.check(whole=False)
+    last = max(records)
+    for batch in shard.unjudged().documents():
+        yield from (pair for pair in zip(batch.numbers, batch.texts) if pair[0] in records)
+        if batch.numbers[-1] >= last:
+            break
