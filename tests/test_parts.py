@@ -309,7 +309,9 @@ class Watched(Signing):
     """Slow signing, which notes who made each part and how many copies lay on disk then."""
 
     def make(self, shard, receipt_path):
-        copies = len(list(Workspace(shard.root).offers.rglob("*.copy")))
+        copies = len(
+            {path.stem for path in Workspace(shard.root).offers.glob("*/*") if path.suffix in (".copy", ".spare")}
+        )
         with Path(shard.root, "log").open("a") as log:
             log.write(f"{os.getpid()} {shard.part.first} {copies}\n")
         time.sleep(0.02)

@@ -97,8 +97,17 @@ class Cluster:
     def kill_node(self):
         self.add_node(None)
 
-    def start(self, *arguments, address=ADDRESS):
-        command = [*self.inside, *CORPUS, *map(str, arguments), "--executor", "ray", "--ray-address", address, "--json"]
+    def start(self, *arguments, address=ADDRESS, program=CORPUS):
+        command = [
+            *self.inside,
+            *program,
+            *map(str, arguments),
+            "--executor",
+            "ray",
+            "--ray-address",
+            address,
+            "--json",
+        ]
         environment = os.environ | SETTINGS
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment)
 
@@ -152,6 +161,12 @@ def test_two_nodes_give_the_local_hashes_even_if_one_is_killed(cluster, local, t
     cluster.add_node("second")
     code, _ = cluster.run("build", recipe(tmp_path / "files.toml", shards), "--dir", tmp_path / "whole")
     assert (code, status(Workspace(tmp_path / "whole")).stages) == (0, stages)
+
+    script = "import runpy, corpus_cli.stages.shard_tasks as s; s.PART_BYTES = 4000; runpy.run_module('corpus_cli')"
+    one, root = recipe(tmp_path / "one.toml", shards[:1]), tmp_path / "parts"
+    build(uncut := Workspace(tmp_path / "uncut"), read_recipe(one))
+    code, _ = cluster.run("build", one, "--dir", root, program=[sys.executable, "-c", script])
+    assert (code, status(Workspace(root)).stages, (root / "tokens/parts").exists()) == (0, status(uncut).stages, True)
 
     served = recipe(tmp_path / "served.toml", [f"{SERVER}/{shard.name}" for shard in shards])
     with running([*cluster.inside, sys.executable, "-c", GATED_SERVER], cwd=shards[0].parent) as server:

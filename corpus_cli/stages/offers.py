@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import atomic_file, locked, read_range, unsynced
+from corpus_cli.core.files import locked, read_range, unsynced
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.text.parts import Part
 
@@ -50,6 +50,8 @@ class Offers:
         with locked(self.folder / "owner"):
             (self.folder / "begun").touch()
             yield
+            for spare in self._named(".spare"):
+                spare.unlink()
 
     @property
     def has_begun(self) -> bool:
@@ -66,14 +68,22 @@ class Offers:
     def helpers(self) -> int:
         return len(self._named(".helper"))
 
+    def _write_copy(self, path: Path, lines: memoryview) -> None:
+        """Over a spare copy if there is one: its pages are in the cache, which more than halves the cost."""
+        for spare in self._named(".spare")[:1]:
+            spare.replace(path)
+        with path.open("r+b" if path.exists() else "wb") as file:
+            file.write(lines)
+            file.truncate()
+
     def post(self, offer: Offer) -> Offer:
         """Make an offer. What is returned no longer needs the cutter's memory."""
         part = offer.part
+        if part.copy:
+            with part.copy.getbuffer() as lines:
+                self._write_copy(self._path(part, "copy"), lines)
+                offer = Offer(replace(part, copy=None), offer.removed, crc32(lines))
         with unsynced():
-            if part.copy:
-                with part.copy.getbuffer() as lines, atomic_file(self._path(part, "copy")) as file:
-                    file.write(lines)
-                    offer = Offer(replace(part, copy=None), offer.removed, crc32(lines))
             write_receipt(self._path(part, "offer"), offer)
         return offer
 
@@ -111,9 +121,10 @@ class Offers:
 
     @contextmanager
     def withdrawing(self, part: Part) -> Iterator[None]:
-        """For the owner: wait for whoever works on this part, and remove its files once the block ends."""
+        """For the owner: wait for whoever works on this part, and free its files once the block ends."""
         with locked(self._path(part, "lock")):
             self._path(part, "offer").unlink(missing_ok=True)
             yield
-            for suffix in ("copy", "lock"):
-                self._path(part, suffix).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                self._path(part, "copy").replace(self._path(part, "spare"))
+            self._path(part, "lock").unlink()
