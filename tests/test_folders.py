@@ -14,11 +14,12 @@ import zstandard
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.folders import packs, rules
 from corpus_cli.core.folders.shards import documents_at
-from corpus_cli.core.settings import DownloadSettings, ReadSettings
+from corpus_cli.core.settings import DownloadSettings, ReadSettings, TokenizeSettings
 from corpus_cli.core.shards import current_shards
+from corpus_cli.core.text import records
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.recipe import read_recipe
-from corpus_cli.stages.build import build, recipe_of
+from corpus_cli.stages.build import Recipe, build, recipe_of
 from corpus_cli.stages.download import download
 from corpus_cli.stages.export import export
 from corpus_cli.stages.prune import unnamed_files
@@ -58,8 +59,8 @@ def test_a_text_file_is_one_document_whatever_it_begins_with(tmp_path, padding):
     assert documents(workspace) == sorted((LOOKALIKES | padding).items())
     assert len(workspace.downloaded().shards) == (4 if padding else len(LOOKALIKES))
     files = export(workspace, "jsonl", tmp_path / "out")
-    records = [json.loads(line) for path in files for line in zstandard.open(path).read().splitlines()]
-    assert records == [{"text": text, "path": path} for path, text in documents(workspace)]
+    exported = [json.loads(line) for path in files for line in zstandard.open(path).read().splitlines()]
+    assert exported == [{"text": text, "path": path} for path, text in documents(workspace)]
 
 
 def test_records_among_documents_are_read_as_records(tmp_path, padding):
@@ -109,8 +110,8 @@ def test_shards_with_another_field_are_an_error_and_no_documents(tmp_path, name)
 
 
 def test_files_of_one_json_record_are_packed_and_many_shards_are_not(tmp_path):
-    records = {f"{n:03}.json": json.dumps({"body": f"Text {n}"}, indent=n % 2 or None) for n in range(300)}
-    folder = write(tmp_path / "in", records | {"300.json": '{"body": "cut'})
+    files = {f"{n:03}.json": json.dumps({"body": f"Text {n}"}, indent=n % 2 or None) for n in range(300)}
+    folder = write(tmp_path / "in", files | {"300.json": '{"body": "cut'})
     with pytest.raises(CorpusError, match="--text-field body"):
         built(tmp_path / "w", folder)
     workspace = built(tmp_path / "w", folder, text_field="body")
@@ -165,6 +166,18 @@ def test_a_file_that_was_read_as_a_document_shares_no_work_with_its_other_readin
     folder = write(tmp_path / "in", {"a.json": '["x", "y"]', "b.txt": TEXTS[0]})
     assert status(built(tmp_path / "w", folder / "a.json")).ledger["documents"] == 2
     assert status(built(tmp_path / "w", folder)).ledger["documents"] == 1 + 1
+
+
+def test_dedup_names_documents_rightly_past_the_first_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORDS", 100)
+    texts = prose(3, 299)
+    folder = write(tmp_path / "in", {f"{n:03}.md": text for n, text in enumerate([*texts, texts[150]])})
+    build(
+        workspace := Workspace(tmp_path / "w"),
+        Recipe(DownloadSettings((str(folder),)), tokenize=TokenizeSettings("bytes")),
+    )
+    assert "pack-00001:300,duplicate,pack-00001:151," in (workspace.manifests / "tombstones.csv").read_text()
+    assert [text for _, text in documents(workspace)] == texts
 
 
 def test_a_second_run_packs_only_what_changed(tmp_path, small_packs):

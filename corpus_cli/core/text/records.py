@@ -134,6 +134,7 @@ def batched(records: Iterable[tuple[Text, Fields]], request: Request) -> Iterato
         if request.whole:
             size += len(every_string([value for value in whole.values() if value is not text]))
         if size >= CHUNK or len(texts) == MAX_RECORDS:
-            yield Records(range(first, first + len(texts)), texts, fields if request.whole else None)
-            first, size, texts, fields = first + len(texts), 0, [], []
+            numbers = range(first, first + len(texts))  # The caller may empty the list.
+            yield Records(numbers, texts, fields if request.whole else None)
+            first, size, texts, fields = numbers.stop, 0, [], []
     yield Records(range(first, first + len(texts)), texts, fields if request.whole else None)
