@@ -3,9 +3,11 @@
 import json
 import os
 import pty
+import random
 import re
 import shutil
 import subprocess
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -100,6 +102,31 @@ def test_find_and_stats_agree_with_the_sources_and_leave_every_stage_as_it_was(c
     assert (shown.document, shown.verdict, shown.text) == (NAMES[7], "removed_by_hand", TEXTS[7])
     assert shown.fields == {"url": RECORDS[7]["url"], "score": 2} and shown.measures["domain"] == "s1.org"
     assert status(workspace) == before
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_phrase_is_found_however_json_spells_it(tmp_path, is_edited):
+    rng = random.Random(1)
+    texts = ["".join(rng.choices('ab /"\\\n\x7fu0é漢🙂e\u0301', k=rng.randint(1, 12))) for _ in range(240)]
+
+    def line(text, share):
+        escaped = ("\\u" + c.encode("utf-16-be").hex(" ", 2).upper().replace(" ", "\\u") for c in text)
+        plain = (json.dumps(c, ensure_ascii=False)[1:-1].replace("/", rng.choice(["/", "\\/"])) for c in text)
+        return '{"text": "' + "".join(a if rng.random() < share else b for a, b in zip(escaped, plain)) + '"}\n'
+
+    (tmp_path / "in").mkdir()
+    for index, share in enumerate((0, 0.2, 1)):
+        lines = "".join(line(text, share) for text in texts[80 * index : 80 * index + 80])
+        (tmp_path / f"in/{index}.jsonl").write_text(
+            lines + '{"text": null}\n{"text": " "}\n{"text": ["ab"]}\n' + 200 * '{"text": "-"}\n'
+        )
+    workspace = downloaded(tmp_path)
+    if is_edited:
+        filter(workspace, FilterSettings(normalize="nfc"))
+        texts = [unicodedata.normalize("NFC", text) for text in texts]
+    for phrase in [" ", "ab", "é", "e", *(rng.choice(texts)[:3] for _ in range(25))]:
+        wanted = [f"{n // 80}.jsonl:{n % 80 + 1}" for n, text in enumerate(texts) if phrase in text and text.strip()]
+        assert names(workspace, text=phrase) == wanted
 
 
 def test_a_sample_is_uniform_and_the_same_on_any_workers(tmp_path, monkeypatch):

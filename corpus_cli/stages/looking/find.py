@@ -14,7 +14,16 @@ from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.looking.matching import Pattern, excerpt, search, texts_of
-from corpus_cli.stages.looking.selection import Selection, all_records, joined, removals, select, shards_of, signing_of
+from corpus_cli.stages.looking.selection import (
+    Selection,
+    all_records,
+    among,
+    joined,
+    removals,
+    select,
+    shards_of,
+    signing_of,
+)
 
 if TYPE_CHECKING:
     from corpus_cli.stages.dedup.signatures import Signing
@@ -54,7 +63,7 @@ class _Question:
         parts, count = [], 0
         for records in search(shard.unjudged() if self.removed else shard, self.patterns):
             if candidates is not None:
-                records = records[candidates.take(candidates.searchsorted(records), mode="clip") == records]
+                records = records[among(records, candidates)]
             parts.append(records)
             count += len(records)
             if self.limit and not self.sample and count >= self.limit:

@@ -1,16 +1,21 @@
 """Search texts for a phrase or a regular expression, in time that is linear in their length."""
 
+import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import msgspec
 import numpy as np
 
+from corpus_cli.core.edits import read_blocks
 from corpus_cli.core.errors import Flag, UsageError
-from corpus_cli.core.passes import Documents
+from corpus_cli.core.passes import Documents, Unquote
 from corpus_cli.core.settings import require
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.text import utf8
+from corpus_cli.core.text.records import Utf8
+from corpus_cli.stages.looking.selection import among, joined
 
 EXCERPT, BEFORE = 160, 50  # Characters: in all, and in front of the match.
 
@@ -67,13 +72,55 @@ class Pattern:
         return len(text.encode()[:offset].decode(errors="ignore"))
 
 
+def _sieve(phrase: str) -> Unquote | None:
+    """Decodes only the JSON strings that may hold a phrase, and gives an empty text for the others.
+
+    Decoding is half the cost of reading. A piece of the phrase that JSON has no short escape for stands in a string
+    as it is, unless the string has a \\u escape for such a character.
+    """
+    piece = max(re.split(r'["\\/\x00-\x1f\x7f]', phrase), key=len).encode()
+    escape = re.compile(rb"\\u00[2-7]" if piece.isascii() else rb"\\u").search
+    decode = msgspec.json.Decoder(str).decode
+
+    def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
+        try:
+            texts = [decode(value) if piece in value or escape(value) else "" for value in map(bytes, values)]
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
+        return None if any(map(str.isspace, texts)) else utf8.encoded(texts)
+
+    return unquote if piece else None
+
+
+def _matching(batch: Documents, patterns: list[Pattern]) -> np.ndarray:
+    indices = set.intersection(*(set(pattern.matching(batch)) for pattern in patterns))
+    return np.array([batch.numbers[index] for index in sorted(indices)], np.int64)
+
+
+def _edited(shard: Shard, patterns: list[Pattern]) -> tuple[np.ndarray, np.ndarray]:
+    """The records whose text the filter edited, and those of them that now match."""
+    edited, matches = [], []
+    if shard.edits:
+        with (shard.root / shard.edits.file.path).open("rb") as file:
+            for block in read_blocks(file):
+                edited.append(block.records.copy())
+                matches.append(_matching(Documents(block.records.tolist(), [], None, block.texts), patterns))
+    return joined(edited), joined(matches)
+
+
 def search(shard: Shard, patterns: list[Pattern]) -> Iterator[np.ndarray]:
     """The records of the shard's current documents that match every pattern, a batch at a time."""
     shard.check(whole=False)
-    # Asking for bytes, with no decoder of JSON to offer, leaves stored edits undecoded.
-    for batch in shard.documents(unquote=(lambda _: None) if shard.edits else None):
-        indices = set.intersection(*(set(pattern.matching(batch)) for pattern in patterns))
-        yield np.array([batch.numbers[index] for index in sorted(indices)], np.int64)
+    if shard.edits and shard.edits.is_complete:  # Any `unquote` leaves the stored texts as bytes.
+        yield from (_matching(batch, patterns) for batch in shard.documents(unquote=lambda _: None))
+        return
+    # The edits are searched apart, so that the raw shard can be sieved. A sieve tells no bad record from a document,
+    # so its counts are not those of other passes.
+    edited, matches = _edited(shard, patterns)
+    sieve = next((_sieve(each.text) for each in patterns if not (each.is_regex or each.ignore_case)), None)
+    for batch in replace(shard, edits=None, counts=None).documents(unquote=sieve):
+        found, numbers = _matching(batch, patterns), np.array(batch.numbers)
+        yield np.union1d(found[~among(found, edited)], numbers[among(numbers, matches)]) if len(edited) else found
 
 
 def excerpt(text: str, patterns: list[Pattern]) -> str:

@@ -85,6 +85,11 @@ def joined(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
+def among(records: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """np.isin, at a cost that does not grow with `ordered`."""
+    return ordered.searchsorted(records, "right") > ordered.searchsorted(records)
+
+
 @dataclass(frozen=True)
 class Selection:
     removed: bool
