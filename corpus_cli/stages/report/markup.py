@@ -21,7 +21,7 @@ def text(value: object) -> str:
 
 
 def name(value: object) -> str:
-    return f"<bdi>{text(value)}</bdi>"
+    return f"<bdi>{text(value).replace('_', '_<wbr>')}</bdi>"
 
 
 def counted(count: int, noun: str) -> str:

@@ -36,9 +36,11 @@ def _plot(rule: Rule, spread: Spread) -> str:
     first = min(used)
     end = min(max(max(used) + 1, first + MIN_BINS), len(bins))
     every = next(every for every in (1, 2, 3, 5, 10, 20) if end - first <= 8 * every)
-    ticks: dict[float, str] = {i - first: brief(starts[i]) for i in range(first, end) if (i - at) % every == 0}
-    if end == len(bins) and at < end - 1:  # The last bin has no end.
-        ticks = {i: tick for i, tick in ticks.items() if end - first - i > every} | {end - first - 0.5: "more"}
+    # A count stands under the middle of the bin that it starts, so that 0 lies left of the limit 0.
+    ticks = {i - first + spread.is_count / 2: brief(starts[i]) for i in range(first, end) if (i - at) % every == 0}
+    if end == len(bins):
+        clear = {i: tick for i, tick in ticks.items() if end - first - i >= every}
+        ticks = clear | {end - first - 0.5: brief(starts[-1]) + "+"}
     line = at - first, f"limit {_number(rule.limit)}"
     return histogram(spread.counts[:, first:end], bins[first:end], ticks, f"Documents by {rule.column}", line)
 
@@ -76,8 +78,8 @@ def rules_section(steps: FilterSettings, tally: Tally, quotes: Quotes) -> str:
 
     def card(reason: str) -> str:
         count, rule = tally.documents[Fate("filter", reason)], rules.get(reason)
-        title = f"{name(reason)} <small>removed {count:,}"
-        title += f" ({share(count, tally.documents.total())})" * bool(count)
+        title = f"{name(reason)} <small>"
+        title += f"removed {count:,} ({share(count, tally.documents.total())})" if count else "removed none"
         sides = {side: examples.get((reason, side), []) for side in ("passed", "removed")}
         if not rule:
             first = _examples("removed", "Some of them", sides["removed"], None, quotes)
