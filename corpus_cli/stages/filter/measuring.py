@@ -209,6 +209,7 @@ class Measure(ShardTask[MeasuredShard]):
                     writer.add(
                         Block(records[chosen], draws_of([originals[i] for i in chosen]), utf8.taken(texts, chosen))
                     )
+                del batch, texts, originals  # Or a long document is held twice more while the next one is read.
             if not shard.part:
                 spool.write(table)
         edits = writer.finish() if shard.part else _if_edited(shard.root, writer.finish(), edited)

@@ -34,9 +34,9 @@ def report(
     with workspace.continuing() as chain:
         chain.before(DedupManifest)
         filters = chain.held(FilterManifest).steps if chain.states[FilterManifest] == CURRENT else Filters()
-        findings = collect_findings(workspace, executor, progress) if chain.states[DedupManifest] == CURRENT else None
         shards = measured(shards_after(chain, chain.current(), overridden=True), executor, progress)
         tallies = tally_subsets(shards, filters, executor, progress)
+        findings = collect_findings(workspace, executor, progress) if chain.states[DedupManifest] == CURRENT else None
         excerpts = [place for tally in tallies.values() for place in tally.places]
         excerpts += [place for _, place in findings.clusters] if findings else []
         quotes = read_quotes(shards, excerpts, findings.short if findings else [], executor, progress)

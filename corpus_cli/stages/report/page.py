@@ -84,9 +84,12 @@ def render(
     whole = Tally()
     for tally in tallies.values():
         whole.add(tally)
-    rules = {subset: rules_section(filters.of(subset), tally, quotes) for subset, tally in tallies.items()}
+    has_subsets = len(tallies) > 1
+    rules = {
+        each: rules_section(filters.of(each), tally, quotes, each * has_subsets) for each, tally in tallies.items()
+    }
     body = _overview(whole, status.ledger)
-    if len(tallies) > 1:
+    if has_subsets:
         views = "".join(_subset(each, tally, status.subsets[each], rules[each]) for each, tally in tallies.items())
         hint = note("Open one for its own funnel, domains and rules.")
         body = f'<section><h2>Subsets</h2>{hint}{views}</section><div id="all">{body}</div>'

@@ -71,7 +71,8 @@ def _steps(steps: FilterSettings) -> str:
     return " ".join(f"<code>{text(flag)}</code>" for flag in given)
 
 
-def rules_section(steps: FilterSettings, tally: Tally, quotes: Quotes) -> str:
+def rules_section(steps: FilterSettings, tally: Tally, quotes: Quotes, subset: str) -> str:
+    """`subset` is empty where there is only one."""
     if steps == FilterSettings():
         return ""
     rules, examples = {rule.name: rule for rule in in_force(steps).rules}, nearest(tally.examples)
@@ -105,5 +106,6 @@ def rules_section(steps: FilterSettings, tally: Tally, quotes: Quotes) -> str:
         if tally.counts["shards"] > MAX_QUOTED_SHARDS:
             notes += f" They come from up to {MAX_QUOTED_SHARDS} of the shards; the plots count all."
     if rules:
-        notes += " Move a limit with <code>corpus filter --set RULE=VALUE</code>."
+        flag = subset and f" --subset {text(subset)}"
+        notes += f" Move a limit with <code>corpus filter{flag} --set RULE=VALUE</code>."
     return f"<section><h2>The filter</h2><p>{_steps(steps)}</p>{note(notes)}{cards}</section>"
