@@ -36,7 +36,11 @@ demo: .venv/.installed
 	$(BIN)/corpus build configs/demo.toml --lock manifests/demo.lock --dir build/demo
 	$(BIN)/corpus status --dir build/demo
 	$(BIN)/python examples/demo.py build/demo
-	@echo "To see what dedup did: $(BIN)/corpus report --dir build/demo"
+	@echo "Now a filter. Its rules are compiled on their first run, which takes some seconds."
+	$(BIN)/corpus build configs/demo-filter.toml --lock manifests/demo-filter.lock --dir build/demo-filter
+	$(BIN)/corpus filter --dir build/demo-filter
+	$(BIN)/corpus explain web.jsonl:3 --dir build/demo-filter
+	$(BIN)/corpus report --dir build/demo-filter
 
 test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS) $(TRANSFORMERS)
 	$(BIN)/ruff check
