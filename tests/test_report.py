@@ -325,6 +325,7 @@ def test_each_rule_shows_its_spread_and_the_documents_either_side_of_its_limit(m
             table = pq.read_table(mixed.workspace.root / shard["measures"]["path"]).to_pylist()
             measures |= {f"{shard['name']}:{row['record']}": row for row in table}
     assert set(found) == {rule.name for rule in RULES}
+    assert "corpus filter --subset web --set" in mixed.views["web"].text()
     for rule in RULES:
         card, limit = found[rule.name], 40 if rule.name == "gopher_short_doc" else rule.limit
         values = {name: row[rule.column] for name, row in measures.items()}
@@ -380,6 +381,7 @@ def test_only_a_few_shards_are_read_once_each_and_a_rare_rule_still_has_an_examp
     read, documents = [], Shard.documents
     monkeypatch.setattr(Shard, "documents", lambda shard: read.append(shard.raw.name) or documents(shard))
     page = page_of(workspace)
+    assert "corpus filter --set" in page.text()
     assert len(read) <= examples.MAX_QUOTED_SHARDS
     assert sorted(read) == sorted({cite.text().split(":")[0] for cite in page.css("cite")})
     assert shown(cards(page)["lorem_ipsum"], "removed")[0][0] == f"web-{len(shards) - 1}.jsonl:6"

@@ -33,12 +33,12 @@ def report(
     require(not path.is_dir(), f"{path} is a folder; give --out a file, such as {path / 'report.html'}")
     with workspace.continuing() as chain:
         chain.before(DedupManifest)
-        filters = chain.held(FilterManifest).steps if chain.states[FilterManifest] == CURRENT else Filters()
+        filtered = chain.held(FilterManifest) if chain.states[FilterManifest] == CURRENT else None
         shards = measured(shards_after(chain, chain.current(), overridden=True), executor, progress)
-        tallies = tally_subsets(shards, filters, executor, progress)
+        tallies = tally_subsets(shards, filtered.steps if filtered else Filters(), executor, progress)
         findings = collect_findings(workspace, executor, progress) if chain.states[DedupManifest] == CURRENT else None
         excerpts = [place for tally in tallies.values() for place in tally.places]
         excerpts += [place for _, place in findings.clusters] if findings else []
         quotes = read_quotes(shards, excerpts, findings.short if findings else [], executor, progress)
-        write_bytes(path, render(status(workspace), filters, tallies, findings, quotes).encode())
+        write_bytes(path, render(status(workspace), filtered, tallies, findings, quotes).encode())
     return path

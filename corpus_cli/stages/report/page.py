@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from corpus_cli.core.chain import CURRENT, OFF
-from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.ledger import Ledger
+from corpus_cli.core.manifest import FilterManifest
 from corpus_cli.core.settings import format_size
 from corpus_cli.stages.report.duplicates import duplicates_section
 from corpus_cli.stages.report.findings import Findings
@@ -79,17 +79,20 @@ def _subset(subset: str, tally: Tally, ledger: Ledger, rules: str) -> str:
 
 
 def render(
-    status: Status, filters: Filters, tallies: dict[str, Tally], findings: Findings | None, quotes: Quotes
+    status: Status,
+    filtered: FilterManifest | None,
+    tallies: dict[str, Tally],
+    findings: Findings | None,
+    quotes: Quotes,
 ) -> str:
     whole = Tally()
     for tally in tallies.values():
         whole.add(tally)
-    has_subsets = len(tallies) > 1
     rules = {
-        each: rules_section(filters.of(each), tally, quotes, each * has_subsets) for each, tally in tallies.items()
+        subset: rules_section(filtered, subset, tally, quotes) if filtered else "" for subset, tally in tallies.items()
     }
     body = _overview(whole, status.ledger)
-    if has_subsets:
+    if len(tallies) > 1:
         views = "".join(_subset(each, tally, status.subsets[each], rules[each]) for each, tally in tallies.items())
         hint = note("Open one for its own funnel, domains and rules.")
         body = f'<section><h2>Subsets</h2>{hint}{views}</section><div id="all">{body}</div>'

@@ -3,6 +3,7 @@
 import numpy as np
 
 from corpus_cli.core.filter_settings import FilterSettings
+from corpus_cli.core.manifest import FilterManifest
 from corpus_cli.stages.filter.rules.table import Rule
 from corpus_cli.stages.report.examples import MAX_QUOTED_SHARDS, Example, nearest
 from corpus_cli.stages.report.funnel import MAX_REASONS, losses
@@ -71,9 +72,8 @@ def _steps(steps: FilterSettings) -> str:
     return " ".join(f"<code>{text(flag)}</code>" for flag in given)
 
 
-def rules_section(steps: FilterSettings, tally: Tally, quotes: Quotes, subset: str) -> str:
-    """`subset` is empty where there is only one."""
-    if steps == FilterSettings():
+def rules_section(filtered: FilterManifest, subset: str, tally: Tally, quotes: Quotes) -> str:
+    if (steps := filtered.steps.of(subset)) == FilterSettings():
         return ""
     rules, examples = {rule.name: rule for rule in in_force(steps).rules}, nearest(tally.examples)
 
@@ -106,6 +106,6 @@ def rules_section(steps: FilterSettings, tally: Tally, quotes: Quotes, subset: s
         if tally.counts["shards"] > MAX_QUOTED_SHARDS:
             notes += f" They come from up to {MAX_QUOTED_SHARDS} of the shards; the plots count all."
     if rules:
-        flag = subset and f" --subset {text(subset)}"
+        flag = f" --subset {text(subset)}" if filtered.settings.own(subset) else ""
         notes += f" Move a limit with <code>corpus filter{flag} --set RULE=VALUE</code>."
     return f"<section><h2>The filter</h2><p>{_steps(steps)}</p>{note(notes)}{cards}</section>"
