@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.measure import CORPUS, Data, best, figure, module, run
 
-PHRASE = "public health"
+PHRASE = "command line"
 FILTERS = {
     "never filtered": [],
     "after --mask-pii, which edits few documents": ["--mask-pii"],

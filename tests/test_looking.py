@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import unicodedata
 from collections import Counter
+from datetime import date
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -188,6 +189,35 @@ def test_a_path_or_url_that_several_documents_have_names_them(tmp_path):
     with pytest.raises(CorpusError, match="no document has the URL"):
         remove(workspace, ["c.py", "http://b.org/"])
     assert len(names(workspace)) == 2
+
+
+def test_a_file_of_a_folder_is_named_by_its_path(tmp_path):
+    (tmp_path / "notes/old").mkdir(parents=True)
+    for name, text in zip(("a.md", "old/a.md", "old/b.txt"), TEXTS):
+        (tmp_path / "notes" / name).write_text(text)
+    download(workspace := Workspace(tmp_path / "data"), DownloadSettings((tmp_path / "notes",), dedup=False))
+    assert show(workspace, "old/a.md").text == TEXTS[1]
+    remove(workspace, ["old/a.md"])
+    assert [show(workspace, name).text for name in names(workspace)] == [TEXTS[0], TEXTS[2]]
+
+
+def test_an_empty_shard_and_values_of_any_type_are_counted(tmp_path):
+    workspace = downloaded(tmp_path, [" "], [{"text": "a", "none": None, "day": "2020-01-02", "meta": {"n": 1}}])
+    for by, value in [("none", None), ("meta", {"n": 1}), ("day::DATE", date(2020, 1, 2)), ("meta.n / 4", 0.25)]:
+        assert rows(workspace, by) == [(value, 1, 1, None)]
+    assert names(workspace, where="none IS NULL") == names(workspace) == ["1.jsonl:1"]
+    assert len(export(workspace, "parquet", tmp_path / "out", measures=True)) == 1
+
+
+def test_a_damaged_file_of_measures_is_named_and_never_believed(tmp_path):
+    [entry] = filter(workspace := downloaded(tmp_path, RECORDS), FilterSettings(where="score > 0")).manifest.shards
+    path = workspace.root / entry.measures.path
+    whole = path.read_bytes()
+    for damaged in (whole[:50] + bytes(9) + whole[59:], whole[:50]):
+        path.write_bytes(damaged)
+        for ask in (stats, lambda it: show(it, "0:1"), lambda it: explain(it, "0:1")):
+            with pytest.raises(CorpusError, match=r"has changed.*corpus filter"):
+                ask(workspace)
 
 
 def test_a_filter_s_cuts_masks_and_rules_are_shown_without_running_the_user_s_code(tmp_path):

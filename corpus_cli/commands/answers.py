@@ -34,7 +34,7 @@ def _failure(rule: str | None, value: Any, limit: Any, entry: str | None) -> str
     if rule == "blocked_url":
         return f"{rule}: {value} is blocked by {limit}" + (f", which says {_line(entry)}" if entry else "")
     if rule == "where":
-        return f"{rule}: {limit} does not hold" + f" for {value}" * (value is not None)
+        return f"{rule}: {limit} does not hold" + f", as it has {value}" * (value is not None)
     if rule == "language":
         return f"{rule}: it is {value}, not one of {limit}"
     return f"{rule}: its value is {_line(value)}, and the limit is {_line(limit)}"

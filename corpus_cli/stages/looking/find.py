@@ -11,7 +11,7 @@ import numpy as np
 from corpus_cli.core.errors import Flag
 from corpus_cli.core.settings import MIB, require
 from corpus_cli.core.shards import Shard
-from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, advancing, silent, ticker
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.looking.matching import Pattern, excerpt, search, texts_of
 from corpus_cli.stages.looking.selection import (
@@ -71,9 +71,12 @@ class _Question:
         return joined(parts)
 
     def __call__(self, shard: Shard) -> np.ndarray:
-        records = self._candidates(shard)
+        with advancing(silent):  # It may or may not read the shard, which must count once.
+            records = self._candidates(shard)
         if records is None or (self.patterns and len(records)):
             records = self._matches(shard, records)
+        else:
+            advance(shard.raw.raw_bytes)
         return self.drawn([(shard, records)])[0][1] if self.sample else records[: self.limit]
 
     def _draws(self, shard: Shard, records: np.ndarray) -> np.ndarray:

@@ -18,6 +18,8 @@ from corpus_cli.core.text.records import Utf8
 from corpus_cli.stages.looking.selection import among, joined
 
 EXCERPT, BEFORE = 160, 50  # Characters: in all, and in front of the match.
+MIN_PIECE, MAX_PIECE = 2, 16  # Bytes of a phrase that the sieve looks for.
+MAX_SIEVED = 8 << 20  # Bytes in a batch, as each place that is found takes 8 more.
 
 
 @dataclass(frozen=True)
@@ -72,24 +74,41 @@ class Pattern:
         return len(text.encode()[:offset].decode(errors="ignore"))
 
 
+def _starts(data: np.ndarray, piece: bytes) -> np.ndarray:
+    """Every place where a short piece begins. Whole arrays are compared for its two ends, and the rest only there."""
+    count = max(0, len(data) - len(piece) + 1)
+    starts = np.flatnonzero((data[:count] == piece[0]) & (data[len(piece) - 1 :] == piece[-1]))
+    for offset, byte in enumerate(piece[1:-1], 1):
+        starts = starts[data[starts + offset] == byte]
+    return starts
+
+
 def _sieve(phrase: str) -> Unquote | None:
     """Decodes only the JSON strings that may hold a phrase, and gives an empty text for the others.
 
     Decoding is half the cost of reading. A piece of the phrase that JSON has no short escape for stands in a string
     as it is, unless the string has a \\u escape for such a character.
     """
-    piece = max(re.split(r'["\\/\x00-\x1f\x7f]', phrase), key=len).encode()
-    escape = re.compile(rb"\\u00[2-7]" if piece.isascii() else rb"\\u").search
+    piece = max(re.split(r'["\\/\x00-\x1f\x7f]', phrase), key=len).encode()[:MAX_PIECE]
     decode = msgspec.json.Decoder(str).decode
 
     def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
+        ends = np.fromiter(map(len, values), np.int64, len(values)).cumsum()
+        if ends[-1] > MAX_SIEVED:
+            return None
+        data = np.frombuffer(b"".join(values), np.uint8)
+        escapes = _starts(data[:-1], b"\\u00" if piece.isascii() else b"\\u")
+        if piece.isascii():
+            escapes = escapes[np.isin(data[escapes + 4], list(b"234567"))]
+        texts = [""] * len(values)
         try:
-            texts = [decode(value) if piece in value or escape(value) else "" for value in map(bytes, values)]
+            for index in set(ends.searchsorted(np.append(_starts(data, piece), escapes), "right").tolist()):
+                texts[index] = decode(values[index])
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
         return None if any(map(str.isspace, texts)) else utf8.encoded(texts)
 
-    return unquote if piece else None
+    return unquote if len(piece) >= MIN_PIECE else None
 
 
 def _matching(batch: Documents, patterns: list[Pattern]) -> np.ndarray:
