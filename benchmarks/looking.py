@@ -1,4 +1,4 @@
-"""Looking into a workspace, and taking documents out of it."""
+"""Searching a workspace."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ from benchmarks.measure import CORPUS, Data, best, figure, module, run
 PHRASE = "command line"
 FILTERS = {
     "never filtered": [],
-    "after --mask-pii, which edits few documents": ["--mask-pii"],
+    "after --mask-pii, which edits some documents": ["--mask-pii"],
     "after --rules fineweb, which edits most": ["--rules", "fineweb"],
 }
 

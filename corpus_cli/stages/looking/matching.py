@@ -18,8 +18,6 @@ from corpus_cli.core.text.records import Utf8
 from corpus_cli.stages.looking.selection import among, joined
 
 EXCERPT, BEFORE = 160, 50  # Characters: in all, and in front of the match.
-MIN_PIECE, MAX_PIECE = 2, 16  # Bytes of a phrase that the sieve looks for.
-MAX_SIEVED = 8 << 20  # Bytes in a batch, as each place that is found takes 8 more.
 
 
 @dataclass(frozen=True)
@@ -74,13 +72,14 @@ class Pattern:
         return len(text.encode()[:offset].decode(errors="ignore"))
 
 
-def _starts(data: np.ndarray, piece: bytes) -> np.ndarray:
-    """Every place where a short piece begins. Whole arrays are compared for its two ends, and the rest only there."""
-    count = max(0, len(data) - len(piece) + 1)
-    starts = np.flatnonzero((data[:count] == piece[0]) & (data[len(piece) - 1 :] == piece[-1]))
-    for offset, byte in enumerate(piece[1:-1], 1):
-        starts = starts[data[starts + offset] == byte]
-    return starts
+def _with_low_escapes(data: bytes, ends: np.ndarray) -> set[int]:
+    """The strings that may have an escape from \\u0000 to \\u0fff, of which one pair of bytes lies at an even place.
+
+    Comparing those pairs is several times as fast as a search for the escape.
+    """
+    pairs = np.frombuffer(data, "<u2", len(data) // 2)
+    first, second = np.frombuffer(b"\\uu0", "<u2")
+    return set(ends.searchsorted(2 * np.flatnonzero((pairs == first) | (pairs == second)), "right").tolist())
 
 
 def _sieve(phrase: str) -> Unquote | None:
@@ -89,26 +88,23 @@ def _sieve(phrase: str) -> Unquote | None:
     Decoding is half the cost of reading. A piece of the phrase that JSON has no short escape for stands in a string
     as it is, unless the string has a \\u escape for such a character.
     """
-    piece = max(re.split(r'["\\/\x00-\x1f\x7f]', phrase), key=len).encode()[:MAX_PIECE]
+    piece = max(re.split(r'["\\/\x00-\x1f\x7f]', phrase), key=len).encode()
+    escape = re.compile(rb"\\u00[2-7]" if piece.isascii() else rb"\\u").search
     decode = msgspec.json.Decoder(str).decode
 
     def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
-        ends = np.fromiter(map(len, values), np.int64, len(values)).cumsum()
-        if ends[-1] > MAX_SIEVED:
-            return None
-        data = np.frombuffer(b"".join(values), np.uint8)
-        escapes = _starts(data[:-1], b"\\u00" if piece.isascii() else b"\\u")
-        if piece.isascii():
-            escapes = escapes[np.isin(data[escapes + 4], list(b"234567"))]
-        texts = [""] * len(values)
+        data, ends = b"".join(values), np.fromiter(map(len, values), np.int64, len(values)).cumsum()
+        suspects = _with_low_escapes(data, ends) if piece.isascii() else range(len(values))
         try:
-            for index in set(ends.searchsorted(np.append(_starts(data, piece), escapes), "right").tolist()):
-                texts[index] = decode(values[index])
+            texts = [
+                decode(value) if data.find(piece, *span) >= 0 or (index in suspects and escape(data, *span)) else ""
+                for index, (value, span) in enumerate(zip(values, pairwise([0, *ends.tolist()])))
+            ]
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
         return None if any(map(str.isspace, texts)) else utf8.encoded(texts)
 
-    return unquote if len(piece) >= MIN_PIECE else None
+    return unquote if piece else None
 
 
 def _matching(batch: Documents, patterns: list[Pattern]) -> np.ndarray:
