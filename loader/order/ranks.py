@@ -15,8 +15,12 @@ LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),  # Open MPI
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),  # MVAPICH
     ("PMI_RANK", "PMI_SIZE"),  # MPICH, Intel MPI
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),  # jsrun
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),  # flux run
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # srun. SLURM_NTASKS is also set for a lone sbatch script.
 )
+# These launchers give a rank and no size: PMIx, Cray's mpiexec, and Hydra with -pmi-port.
+LONE_RANKS = ("PMIX_RANK", "PALS_RANKID", "PMI_ID")
 
 
 def _variable(name: str) -> int | None:
@@ -50,7 +54,19 @@ def _find(given_rank: int | None, given_size: int | None) -> tuple[int, int, str
             problem = f"{rank_name} is set and {size_name} is not; give world_size=, or call init_process_group first"
             require(given_size, problem)
             return rank, given_size or 1, rank_name
-    return found
+    is_unknown = len(halves) == len(LAUNCHERS) and given_rank is None
+    return (is_unknown and _lone_rank(given_size)) or found
+
+
+def _lone_rank(given_size: int | None) -> tuple[int, int, str] | None:
+    """Where no launcher gives a size: a rank above 0 shows other processes, and a rank of 0 fits any given size."""
+    # An sbatch script has a SLURM_PROCID of 0, and is no rank of a larger job.
+    for name in (*LONE_RANKS, *(rank_name for rank_name, _ in LAUNCHERS if rank_name != "SLURM_PROCID")):
+        if (rank := _variable(name)) is not None and (rank or given_size):
+            fix = "give world_size=, or call init_process_group first"
+            require(given_size, f"{name} is set, and nothing gives the job's size; {fix}")
+            return rank, given_size or 1, name
+    return None
 
 
 @dataclass(frozen=True)
