@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from corpus_cli import FilterSettings, download, report, show
+from corpus_cli import filter as filter_stage
 from corpus_cli.core.settings import DownloadSettings, ReadSettings, TokenizeSettings
 from corpus_cli.core.text import json_records
 from corpus_cli.core.text.documents import Reader
@@ -149,6 +151,19 @@ def test_the_limit_on_nesting_does_not_depend_on_the_callers_stack(tmp_path, kin
         reasons = {}
         assert [list(batch.numbers) for batch in from_below(frames)] == [[1]]
         assert reasons == dict.fromkeys([2, 3, 4], "nested too deeply")
+
+
+@pytest.mark.parametrize("kind", range(2))
+def test_the_deepest_record_is_reported_edited_shown_and_exported(tmp_path, kind):
+    (tmp_path / "a.jsonl").write_bytes(
+        b'{"text": "x me@gmail.com", "d": %b}\n{"text": "z"}\n' % nested(LIMIT - 1, kind)
+    )
+    download(workspace := Workspace(tmp_path / "data"), DownloadSettings((str(tmp_path / "a.jsonl"),), dedup=False))
+    assert report(workspace).exists()
+    assert list(filter_stage(workspace, FilterSettings(where="d LIKE '%1.5%'", mask_pii=True)).reasons.values()) == [1]
+    [record] = map(json.loads, zstandard.open(export(workspace, "jsonl", tmp_path / "out")[0]).read().splitlines())
+    assert depth(record) == LIMIT and "gmail" not in record["text"]
+    assert show(workspace, "a.jsonl:1").text == record["text"]
 
 
 def test_side_fields_that_python_cannot_hold_become_text(tmp_path):

@@ -45,10 +45,12 @@ class Documents(NamedTuple):
 
 def with_text(value: Any, old: str, new: str) -> Any:
     """A record with an edited text wherever it held the old one. Formats differ in where that is."""
-    if isinstance(value, dict):
-        return {key: with_text(item, old, new) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_text(item, old, new) for item in value]
+    if isinstance(value, dict | list):
+        edited = value.copy()
+        # A comprehension takes a second frame for each level, and a record may have 500 levels.
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            edited[key] = with_text(item, old, new)
+        return edited
     return new if isinstance(value, str) and value == old else value
 
 

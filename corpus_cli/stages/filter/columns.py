@@ -15,18 +15,21 @@ from corpus_cli.stages.filter.spooling import dumped, loaded
 
 VERSION = 1
 ROW_GROUP_BYTES = 2 * MIB
+MAX_DEPTH = 100  # What a field nests deeper is kept as JSON text: a record's 500 levels would overflow the stack here.
 SHADOWED = "field_"  # In front of a field that has the name of a measure.
 GIVEN = ("subset", "shard", "text")  # Columns that a query gets from elsewhere.
 Columns = dict[str, np.ndarray | list[Any]]
 
 
-def _without_bulk(value: Any, text: str, keys: set[str]) -> Any:
+def _without_bulk(value: Any, text: str, keys: set[str], depth: int = 0) -> Any:
     """Neither the text, which lies under one of `keys`, nor binary data such as an image is stored a second time."""
+    if depth == MAX_DEPTH and isinstance(value, dict | list):
+        return json_texts([value])[0].as_py()
     if isinstance(value, dict):
         rest = ((key, item) for key, item in value.items() if not (item == text and key.lower() in keys))
-        return {key: _without_bulk(item, text, keys) for key, item in rest} or None
+        return {key: _without_bulk(item, text, keys, depth + 1) for key, item in rest} or None
     if isinstance(value, list):
-        return [_without_bulk(item, text, keys) for item in value]
+        return [_without_bulk(item, text, keys, depth + 1) for item in value]
     return None if isinstance(value, bytes) else value
 
 
