@@ -14,6 +14,7 @@ import typer
 import corpus_cli
 from corpus_cli.commands import display, download, filter, looking, making, overriding, tending
 from corpus_cli.core.errors import CorpusError, UsageError
+from corpus_cli.core.files import DISK_FULL
 
 app = typer.Typer(
     help="From a list of URLs to token shards: download, filter, dedup, tokenize. Run a command again to go on.",
@@ -39,8 +40,10 @@ def _guarded(function: Callable[..., None]) -> Callable[..., None]:
             raise
         except OSError as error:
             message, status = f"Error: {error.filename or flags['dir']}: {error.strerror or error}", 1
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.errno in DISK_FULL:
                 message += ". The disk is full. Nothing is lost: free some space, and run the same command again"
+            elif error.errno == errno.EROFS:
+                message += "; this command writes there, so name a folder on another disk, or work on a copy"
         display.tell(message)
         if flags["as_json"]:
             display.result(True, {"error": message.removeprefix("Error: ")}, "")

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import UsageError, suggestion
+from corpus_cli.core.files import user_path
 from corpus_cli.core.filter_settings import Filters, FilterSettings
 from corpus_cli.core.net.urls import scheme_of
 from corpus_cli.core.settings import (
@@ -149,7 +150,7 @@ def read_recipe(path: str | os.PathLike[str]) -> Recipe:
     Args:
         path: A TOML file, with a table for each stage and for each named subset.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.is_file():
         raise UsageError(f"there is no recipe at {path}")
     if path.stat().st_size > 16 * MIB:

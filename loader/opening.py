@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corpus_cli.core.errors import CorpusError, UsageError
-from corpus_cli.core.files import fingerprint, locked, write_bytes
+from corpus_cli.core.files import fingerprint, locked, user_path, write_bytes
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import require
@@ -92,9 +92,7 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
         if source.is_workspace:
             prepared[name] = workspaces.open(source.places[0], options.split, source.lock, source.subset)
             continue
-        is_there = (
-            any(mark in source.places[0] for mark in ("://", *"*?[")) or Path(source.places[0]).expanduser().exists()
-        )
+        is_there = any(mark in source.places[0] for mark in ("://", *"*?[")) or user_path(source.places[0]).exists()
         require(is_there, f"there is no workspace, file or folder at {source.shown}")
         require(options.split == "train", f"{source.shown} is raw, and has no validation split; `corpus tokenize` it")
         require(

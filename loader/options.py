@@ -1,6 +1,5 @@
 """The arguments of a TokenLoader that shape how its sources are opened, and how errors speak of them."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -8,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import user_cache
+from corpus_cli.core.files import user_cache, user_path
 from corpus_cli.core.settings import Network
 from loader.source import Source, StrPath
 
@@ -35,7 +34,7 @@ class Options:
     @cached_property
     def cache_folder(self) -> Path:
         """Found on first use: most runs need no cache, and some have no home folder."""
-        return Path(os.path.expanduser(self.cache_dir or user_cache())).resolve()
+        return user_path(self.cache_dir or user_cache()).resolve()
 
     @property
     def tokenizers(self) -> Path:

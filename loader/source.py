@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 from corpus_cli.core.errors import UsageError
+from corpus_cli.core.files import user_path
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import MIB, ReadSettings, parse_size, require, require_choice
 
@@ -96,7 +96,7 @@ class Source:
 
     @property
     def is_workspace(self) -> bool:
-        folder = Path(self.places[0]).expanduser()
+        folder = user_path(self.places[0])
         if len(self.places) > 1 or scheme_of(self.places[0]):
             return False
         return any((folder / "manifests").glob("*.json")) or (folder / ".lock").exists()

@@ -19,6 +19,7 @@ from corpus_cli.commands.flags import (
     remembered,
     setting,
 )
+from corpus_cli.core.files import user_path
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest import FilterManifest
 from corpus_cli.core.settings import (
@@ -95,7 +96,7 @@ def download(
         exclude=tuple(exclude) if exclude else None,
     )
     dedups = not no_dedup and not (workspace.lock and not workspace.lock.dedup)
-    cache = str(cache_dir.expanduser().resolve()) if cache_dir else None
+    cache = str(user_path(cache_dir).resolve()) if cache_dir else None
     network = Network(retries, timeout)
     settings = DownloadSettings(
         tuple(sources or ()), read, dedups, limit, allow_partial, refresh, resume_only, cache, network, subset, base_url

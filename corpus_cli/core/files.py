@@ -1,5 +1,6 @@
 """Files that are whole or absent, their hashes, and locks that die with their process."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -12,12 +13,32 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, UsageError
 
 T = TypeVar("T")
 CHUNK = 1 << 20
 SCRATCH_PATTERN = ".*.scratch"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _syncs = ContextVar("syncs", default=True)
+
+
+def user_path(typed: str | os.PathLike[str]) -> Path:
+    """A path as a user gave it, with a leading ~ expanded."""
+    try:
+        return Path(typed).expanduser()
+    except RuntimeError:
+        raise UsageError(f"{typed} begins with a home folder that does not exist", "give the whole path") from None
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """A write to a full disk names no file, and a user must learn which disk it is."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            error.filename = error.filename or str(path)
+        raise
 
 
 def sync(path: Path) -> None:
@@ -45,9 +66,10 @@ def atomic_path(destination: Path, durable: bool = True) -> Iterator[Path]:
     destination.parent.mkdir(parents=True, exist_ok=True)
     scratch = destination.with_name(SCRATCH_PATTERN.replace("*", secrets.token_hex(8)))
     try:
-        yield scratch
-        if durable:
-            sync(scratch)
+        with writing_to(destination):
+            yield scratch
+            if durable:
+                sync(scratch)
         scratch.replace(destination)
         if durable:
             sync(destination.parent)
@@ -137,7 +159,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
 def user_cache() -> Path:
     """Where things that can be rebuilt are kept between runs."""
     if named := os.environ.get("CORPUS_CACHE"):
-        return Path(named)
+        return user_path(named)
     try:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "corpus")
     except RuntimeError:

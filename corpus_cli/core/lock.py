@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from corpus_cli.core import overrides
 from corpus_cli.core.errors import CorpusError, some
-from corpus_cli.core.files import write_json
+from corpus_cli.core.files import user_path, write_json
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest import (
     DedupManifest,
@@ -148,7 +148,7 @@ def write_lock(path: Path, lock: Lock) -> None:
 
 
 def read_lock(path: str | os.PathLike[str]) -> Lock:
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
         check_version(path, fields.get("version"), VERSION)

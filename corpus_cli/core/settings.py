@@ -1,9 +1,11 @@
 """The settings of each stage: frozen, checked once, and shared by flags, recipes and manifests."""
 
+import os
 import re
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar, get_type_hints
 
-from msgspec import Struct, field
+from msgspec import Struct, ValidationError, convert, field, to_builtins
 from msgspec.structs import force_setattr
 
 from corpus_cli.core.errors import Flag, UsageError, Words, suggestion
@@ -52,11 +54,31 @@ def always(default: T) -> T:
     return field(default_factory=lambda: default)  # msgspec omits no value that a factory makes.
 
 
+_hints = cache(get_type_hints)
+
+
+def _builtin(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.item()  # A path, or a number of NumPy's.
+
+
 class Settings(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A field that is added later must not change old hashes, so it is left out while it is at its default.
 
     msgspec compares by identity for that: give such a field None, False, "" or () as its default.
     """
+
+    def _check_types(self) -> None:
+        """Give each value its field's type, or refuse it now: a manifest would refuse it only after all the work."""
+        for name, kind in _hints(type(self)).items():
+            if type(value := getattr(self, name)) is kind or (kind is float and type(value) is int):
+                continue
+            try:
+                force_setattr(self, name, convert(to_builtins(value, enc_hook=_builtin), kind, strict=False))
+            except (ValidationError, AttributeError, ValueError) as error:
+                wanted = (
+                    "a tuple of strings" if kind == tuple[str, ...] else f"of type {getattr(kind, '__name__', kind)}"
+                )
+                raise UsageError(f"{name} must be {wanted}, not {type(value).__name__}") from error
 
 
 class ReadSettings(Settings, frozen=True):
@@ -85,6 +107,7 @@ class ReadSettings(Settings, frozen=True):
         if self.separator == "":  # It turns a remembered one off, and must hash as none does.
             force_setattr(self, "separator", None)
         require(isinstance(self.separator, str | None), "--separator must be line, blank-line or another string")
+        self._check_types()
         require(not re.search("[\ud800-\udfff]", self.separator or ""), "--separator must be UTF-8 text")
         require(all(self.text_field.split(".")), (Flag("text_field"), " must name a field, such as text or meta.body"))
         require(0 <= self.max_bad_fraction <= 1, (Flag("max_bad_fraction"), " must be from 0 to 1 (0.05 means 5%)"))
@@ -105,6 +128,7 @@ class Network(Settings, frozen=True):
     checkpoint_bytes: int = 8 * MIB
 
     def __post_init__(self) -> None:
+        self._check_types()
         require(self.retries >= 0, (Flag("retries"), " cannot be negative"))
         require(0 < self.timeout <= 86_400, (Flag("timeout"), " must be a number of seconds, above 0 and up to a day"))
         require(self.checkpoint_bytes > 0, "checkpoint_bytes must be above 0")
@@ -141,6 +165,7 @@ class DownloadSettings(Settings, frozen=True):
 
     def __post_init__(self) -> None:
         require(not isinstance(self.sources, str), "sources must be a tuple of strings, not one string")
+        self._check_types()
         require(self.limit is None or self.limit > 0, "--limit must be at least 1")
         check_subset_name(self.subset)
 
@@ -169,6 +194,7 @@ class DedupSettings(Settings, frozen=True):
     memory: int = always(2 * GIB)
 
     def __post_init__(self) -> None:
+        self._check_types()
         require(1 <= self.shingle_width <= 64, "--shingle-width must be from 1 to 64 words")
         require(0 < self.threshold <= 1, "--threshold must be above 0 and at most 1 (0.8 means 80% alike)")
         require(1 <= self.num_perm <= 1024, "--num-perm must be from 1 to 1024")
@@ -196,6 +222,7 @@ class TokenizeSettings(Settings, frozen=True):
     engine: str = always("tokenizers")
 
     def __post_init__(self) -> None:
+        self._check_types()
         require(self.tokenizer, "--tokenizer must be a Hub name, a tokenizer.json, a folder, or bytes")
         require(0 <= self.validation_fraction < 1, "--validation-fraction must be from 0 to under 1 (0.01 means 1%)")
         require_choice("--engine", self.engine, ENGINES)

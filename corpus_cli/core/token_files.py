@@ -1,5 +1,6 @@
 """Token shards: HDF5 files whose arrays are contiguous, because chunked HDF5 cannot be memory-mapped."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -11,6 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import atomic_file, digest_ranges, read_range
 from corpus_cli.core.manifest import Layout, TokenFile, Vocabulary
 
@@ -72,7 +74,13 @@ class TokenWriter:
     def finish(self, path: str) -> TokenFile:
         """Append the index and put the HDF5 metadata in front. `path` is the name to record for the file."""
         with tempfile.NamedTemporaryFile() as model:
-            tokens, offsets, records = self._lay_out(model.name)
+            try:
+                tokens, offsets, records = self._lay_out(model.name)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                problem = f"the temporary folder {tempfile.gettempdir()} is full"
+                raise CorpusError(problem, "free some space there, or set TMPDIR to another folder") from None
             head, size = model.read(HEAD), os.fstat(model.fileno()).st_size
         id_bytes = self._tokens * np.dtype(self._vocabulary.dtype).itemsize
         if tokens != HEAD or size > HEAD + id_bytes + 2 * INDEX.itemsize * self._documents + HEAD:

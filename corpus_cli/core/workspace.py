@@ -14,7 +14,7 @@ from corpus_cli.core import manifest as manifests
 from corpus_cli.core import overrides
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import SCRATCH_PATTERN, locked, write_bytes, write_json
+from corpus_cli.core.files import SCRATCH_PATTERN, locked, user_path, write_bytes, write_json
 from corpus_cli.core.lock import Lock, read_lock
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, M, Manifest, TokenizeManifest
 
@@ -28,7 +28,7 @@ class Workspace:
     """
 
     def __init__(self, root: str | os.PathLike[str], lock: Lock | str | os.PathLike[str] | None = None) -> None:
-        self.root = Path(root).expanduser().resolve()
+        self.root = user_path(root).resolve()
         self.lock = lock if lock is None or isinstance(lock, Lock) else read_lock(lock)
         self.raw = self.root / "raw"
         self.filter = self.root / "filter"

@@ -9,6 +9,7 @@ import msgspec
 from corpus_cli.core import lock, overrides, token_files
 from corpus_cli.core.chain import CURRENT, STAGES, STALE, Chain
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import user_path
 from corpus_cli.core.ledger import shard_ledgers
 from corpus_cli.core.manifest import RawShard, Stored, Vocabulary, Vouched
 from corpus_cli.core.tables import changed
@@ -78,7 +79,7 @@ def pin(workspace: Workspace, path: str | Path) -> lock.Lock:
         workspace: Every stage must be current.
         path: The file to write. If it exists, it must be a lock.
     """
-    path, chain = Path(path).expanduser(), workspace.chain()
+    path, chain = user_path(path), workspace.chain()
     chain.require(STAGES[-1])
     if path.exists():
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corpus_cli.core.files import digest_ranges, sync
+from corpus_cli.core.files import digest_ranges, sync, writing_to
 from corpus_cli.core.receipts import read_receipt, write_receipt
 
 VERSION = 2
@@ -67,7 +67,8 @@ class Partial:
     def append(self, chunk: bytes) -> None:
         rest = memoryview(chunk)
         while rest:
-            written = self._file.write(rest[: self._saved_size + self._interval - self.size])
+            with writing_to(self.path):
+                written = self._file.write(rest[: self._saved_size + self._interval - self.size])
             self.digest.update(rest[:written])
             self.size, rest = self.size + written, rest[written:]
             if self.size - self._saved_size >= self._interval or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:

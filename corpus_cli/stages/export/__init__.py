@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError, some
+from corpus_cli.core.files import user_path
 from corpus_cli.core.manifest import TokenizeManifest
 from corpus_cli.core.settings import require, require_choice
 from corpus_cli.core.shards import Shard, current_shards
@@ -101,7 +102,7 @@ def export(
         shards = with_measures(
             workspace, [shard for shard in shards if shard.raw.subset in subsets], executor, progress
         )
-    for name, folder in _folders(Path(out).expanduser().resolve(), subsets, SUFFIXES[format]).items():
+    for name, folder in _folders(user_path(out).resolve(), subsets, SUFFIXES[format]).items():
         if tokens:
             its = replace(tokens, shards=[shard for shard in tokens.shards if shard.subset == name])
             written[name] = _export_ids(workspace, its, format, folder, progress)
