@@ -44,7 +44,8 @@ def test_settings_take_paths_and_numpy_numbers_and_refuse_other_types_before_any
 
 def test_a_home_folder_that_does_not_exist_is_named(tmp_path):
     workspace, path = corpus_cli.Workspace(prepare(tmp_path, [prose(0, 3)])), "~no-such-user/data"
-    writers = partial(corpus_cli.pin, workspace), partial(corpus_cli.export, workspace, "jsonl")
+    writers = [partial(write, workspace) for write in (corpus_cli.pin, corpus_cli.report)]
+    writers.append(partial(corpus_cli.export, workspace, "jsonl"))
     for call in (corpus_cli.Workspace, corpus_cli.read_recipe, partial(corpus_cli.Workspace, tmp_path), *writers):
         with pytest.raises(corpus_cli.UsageError, match="begins with a home folder that does not exist"):
             call(path)

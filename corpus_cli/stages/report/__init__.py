@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from corpus_cli.core.chain import CURRENT
-from corpus_cli.core.files import write_bytes
+from corpus_cli.core.files import user_path, write_bytes
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest import DedupManifest, FilterManifest
 from corpus_cli.core.settings import require
@@ -29,7 +29,7 @@ def report(
         executor: Runs the tasks. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
     """
-    path = Path(out or workspace.root / "report.html").expanduser().resolve()
+    path = user_path(out or workspace.root / "report.html").resolve()
     require(not path.is_dir(), f"{path} is a folder; give --out a file, such as {path / 'report.html'}")
     with workspace.continuing() as chain:
         chain.before(DedupManifest)
