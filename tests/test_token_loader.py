@@ -288,7 +288,8 @@ def test_a_step_whose_rows_cannot_be_numbered_is_refused_and_the_last_that_can_i
     stored = stored_rows(web)
     loader, last = TokenLoader(web, T, len(stored)), (2**63 - 1) // len(stored) - 1
     loader.seek(last)
-    assert sorted(rows_of([next(batches := iter(loader))])) == sorted(stored)
+    batches = iter(loader)
+    assert sorted(rows_of([next(batches)])) == sorted(stored)
     for call in (
         lambda: next(batches),
         lambda: loader.seek(2**60),
