@@ -20,7 +20,8 @@ def _pieces(data: Data) -> Iterator[str]:
     for shard in cycle(data.shards):
         with zstandard.open(shard) if shard.suffix == ".zst" else shard.open("rb") as stream:
             for line in io.BufferedReader(stream):
-                text = json.loads(line)["text"].replace("\0", "")
+                # A NUL makes a file binary, and a file loses a BOM that it begins with.
+                text = json.loads(line)["text"].replace("\0", "").replace("\ufeff", "")
                 yield from (text[start : start + CHARACTERS] for start in range(0, len(text) - CHARACTERS, CHARACTERS))
 
 
