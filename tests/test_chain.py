@@ -16,10 +16,12 @@ from corpus_cli import (
     dedup,
     download,
     prune,
+    report,
     status,
     tokenize,
     verify,
 )
+from corpus_cli.core.text import records
 from tests import release_1
 from tests.servers.base import Server
 from tests.support import corpus, jsonl, prepare, prose, write_shards
@@ -114,3 +116,19 @@ def test_a_field_that_failed_is_not_remembered_and_one_that_is_remembered_is_tol
     assert "Keeping from the last run: --text-field body" in refusal and "--text-field text" in refusal
     corpus("download", "--text-field", "text", *here)
     assert [shard.source for shard in Workspace(tmp_path / "data").downloaded().shards] == [str(plain)]
+
+
+def test_verdicts_on_misnumbered_records_fail_verify_and_are_judged_again(tmp_path, monkeypatch):
+    """Release 0.1 numbered each batch of a JSON array from 1, as this patch does."""
+    (tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in [*TEXTS, TEXTS[0]]]))
+    download(workspace := Workspace(tmp_path / "data"), DownloadSettings((str(tmp_path / "a.json"),)))
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "MAX_RECORDS", 20)
+        patch.setattr(records, "range", lambda first, stop: range(1, 1 + stop - first), raising=False)
+        dedup(workspace)
+    assert "a.json:11,duplicate" in (workspace.manifests / "tombstones.csv").read_text()
+    for step in (verify, report):
+        with pytest.raises(CorpusError, match=r"wrong records of a\.json; run `corpus dedup`"):
+            step(workspace)
+    assert dedup(workspace).shards_signed == 1 and verify(workspace)
+    assert "a.json:31,duplicate" in (workspace.manifests / "tombstones.csv").read_text()

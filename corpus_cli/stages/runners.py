@@ -1,4 +1,4 @@
-"""How `build` and `prune` reach a stage of the chain without naming it: its module has a `RUNNER`."""
+"""How `build`, `verify` and `prune` reach a stage of the chain without naming it: its module has a `RUNNER`."""
 
 from collections.abc import Callable, Iterable
 from importlib import import_module
@@ -52,6 +52,7 @@ class Runner(NamedTuple):
     settings: Callable[[Recipe], Settings | None]  # As a lock holds them. None if the recipe leaves the stage out.
     build: Callable[[Run], Any]
     unused: Callable[[Chain], Iterable[Path]]  # The stage's own files that nothing needs now.
+    check: Callable[[Chain], None] = lambda chain: None  # For `verify`, on a current stage whose files are intact.
 
 
 def runner(kind: type[Manifest]) -> Runner:

@@ -15,7 +15,9 @@ from msgspec.structs import replace
 
 from corpus_cli.core import engines, token_files
 from corpus_cli.core.chain import Chain
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
+from corpus_cli.core.ledger import shard_ledgers
 from corpus_cli.core.manifest import Counts, Stored, TokenFile, TokenizeManifest, TokenShard, Vocabulary
 from corpus_cli.core.settings import TokenizeSettings
 from corpus_cli.core.shards import READER_VERSION, Shard, current_shards
@@ -179,8 +181,20 @@ def _unused(chain: Chain) -> list[Path]:
     return others(folder, f"*-{HEX * 16}.*", stems) + others(folder, f"tokenizer-{HEX * 12}.json", stems)
 
 
+def _check_counts(chain: Chain) -> None:
+    """The token files must hold as many documents as the earlier stages kept."""
+    for (shard, lines), entry in zip(shard_ledgers(chain), chain.held(TokenizeManifest).entries):
+        if (taken := sum(file.document_count for file in entry.files)) != lines["kept"]:
+            raise CorpusError(
+                f"the ledger does not add up: {lines['kept']:,} documents were kept, and {taken:,} were tokenized",
+                f"delete dedup/ and tokens/ in {chain.root}, and every manifest but download.json; then run the stages",
+                file=shard.raw.name,
+            )
+
+
 RUNNER = Runner(
     settings=lambda recipe: recipe.tokenize,
     build=lambda run: tokenize(run.workspace, run.recipe.tokenize, run.computing, run.progress),
     unused=_unused,
+    check=_check_counts,
 )

@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 
 from corpus_cli.core import lock, overrides, token_files
-from corpus_cli.core.chain import CURRENT, STAGES, STALE, Chain
+from corpus_cli.core.chain import CURRENT, STAGES, STALE
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import user_path
-from corpus_cli.core.ledger import shard_ledgers
 from corpus_cli.core.manifest import RawShard, Stored, Vocabulary, Vouched
 from corpus_cli.core.tables import changed
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
 from corpus_cli.core.vocabulary import copy_path, has_copy
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.runners import runner
 
 
 def _size(file: Vouched) -> int:
@@ -33,17 +33,6 @@ def _fault(workspace: Workspace, task: tuple[str, Vouched]) -> str | None:
         what = f"shard {file.name}" if isinstance(file, RawShard) else ""
     advance(_size(file))
     return None if is_intact else str(changed(path, stage, what))
-
-
-def _check_counts(chain: Chain) -> None:
-    """The last stage must have taken exactly the documents that the others kept."""
-    for (shard, lines), entry in zip(shard_ledgers(chain), chain.held(STAGES[-1]).entries):
-        if (taken := sum(file.document_count for file in entry.files)) != lines["kept"]:
-            raise CorpusError(
-                f"the ledger does not add up: {lines['kept']:,} documents were kept, and {taken:,} were tokenized",
-                f"delete dedup/ and tokens/ in {chain.root}, and every manifest but download.json; then run the stages",
-                file=shard.raw.name,
-            )
 
 
 def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress = silent) -> int:
@@ -67,8 +56,8 @@ def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress
     tick = ticker(progress, "verify", sum(map(_size, files)))
     if faults := list(filter(None, executor.map(partial(_fault, workspace), list(files.values()), tick))):
         raise CorpusError(f"{len(faults):,} of {len(files):,} files failed:" + "".join(f"\n  {f}" for f in faults))
-    if chain.states[STAGES[-1]] == CURRENT:
-        _check_counts(chain)
+    for manifest in chain.current():
+        runner(type(manifest)).check(chain)
     return len(files)
 
 

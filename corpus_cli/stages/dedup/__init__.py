@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from corpus_cli.core.chain import CURRENT, OFF, STAGES, Chain
+from corpus_cli.core.errors import some
 from corpus_cli.core.manifest import DedupManifest, Stored
 from corpus_cli.core.settings import DedupSettings
 from corpus_cli.core.shards import Shard, current_shards
@@ -23,7 +24,7 @@ from corpus_cli.stages.dedup.contamination import Screen, evaluation_sets, scree
 from corpus_cli.stages.dedup.exact import collect_sets
 from corpus_cli.stages.dedup.narrowing import without_filtered
 from corpus_cli.stages.dedup.shingles import preload_signing
-from corpus_cli.stages.dedup.signatures import Signing, sign_shards
+from corpus_cli.stages.dedup.signatures import Signing, misnumbered, require_right_numbers, sign_shards
 from corpus_cli.stages.dedup.tombstones import write_tombstones
 from corpus_cli.stages.dedup.verdicts import Evidence, judge
 from corpus_cli.stages.runners import HEX, Run, Runner, others
@@ -95,6 +96,11 @@ def dedup(
         sets, restored, last = evaluation_sets(settings), chain.overridden("restored"), chain.last(DedupManifest)
         chain.tell_of_lapses(progress)
         _advise_on_bands(settings, progress)
+        if last and last.parent == parent.sha256 and (names := misnumbered(last, shards)):
+            progress(f"The last dedup named the wrong records of {some(names)}, so the corpus is judged again.")
+            workspace.set_dedup(True)
+            chain.path(DedupManifest).replace(chain.path(DedupManifest, "set-aside"))  # No kill may leave it current.
+            last = None
         if (
             last
             and _has_verdicts(last, parent.sha256, settings, sets)
@@ -147,4 +153,10 @@ def _unused(chain: Chain) -> list[Path]:
     return others(chain.root / "dedup", f"{HEX * 24}.*", stems)
 
 
-RUNNER = Runner(settings=lambda recipe: recipe.dedup if recipe.download.dedup else None, build=_build, unused=_unused)
+def _check(chain: Chain) -> None:
+    require_right_numbers(chain.held(DedupManifest), current_shards(chain, DedupManifest))
+
+
+RUNNER = Runner(
+    settings=lambda recipe: recipe.dedup if recipe.download.dedup else None, build=_build, unused=_unused, check=_check
+)

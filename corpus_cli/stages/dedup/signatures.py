@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
+from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import Counts, DedupManifest, JudgedShard, Stored
 from corpus_cli.core.memory import room_for_utf8
@@ -35,6 +36,17 @@ class SignedShard(Struct, frozen=True):
     signatures: Stored
     documents: Stored
     skipped: Stored
+
+
+def records_rise(table: Path) -> bool:
+    """Release 0.1 began at record 1 again with each megabyte of a WET file, a tar or a JSON array."""
+    last = 0
+    with table.open("rb") as file:
+        while len(records := np.fromfile(file, DOCUMENT, 64 * PIECE)["record"]):
+            if (np.diff(records.astype(np.int64), prepend=last) <= 0).any():
+                return False
+            last = int(records[-1])
+    return True
 
 
 @contextmanager
@@ -74,7 +86,8 @@ class Signing(ShardTask[SignedShard]):
         return SignedShard(parts.counts, *(writer.stored for writer in writers))
 
     def is_intact(self, root: Path, receipt: SignedShard) -> bool:
-        return intact(root, receipt.signatures, receipt.documents, receipt.skipped)
+        files = receipt.signatures, receipt.documents, receipt.skipped
+        return intact(root, *files) and records_rise(root / receipt.documents.path)
 
     def agrees(self, receipt: SignedShard, entry: JudgedShard) -> bool:
         return receipt.counts == entry.counts
@@ -115,6 +128,19 @@ class Corpus:
     def documents(self, index: int, start: int, count: int) -> np.ndarray:
         path = self.workspace.root / self.shards[index].documents.path
         return np.fromfile(path, DOCUMENT, count, offset=DOCUMENT.itemsize * (start - self.starts[index]))
+
+
+def misnumbered(manifest: DedupManifest, shards: list[Shard]) -> list[str]:
+    """The shards for which these verdicts name the wrong records, as far as their signatures are there to show it."""
+    task = Signing(manifest.settings.shingle_width, manifest.settings.num_perm)
+    tables = {shard.raw.name: task.receipt_path(shard).with_suffix(".documents") for shard in shards}
+    return [name for name, table in tables.items() if table.exists() and not records_rise(table)]
+
+
+def require_right_numbers(manifest: DedupManifest, shards: list[Shard]) -> None:
+    if names := misnumbered(manifest, shards):
+        problem = f"the last dedup gave its tombstones to the wrong records of {some(names)}"
+        raise CorpusError(problem, "run `corpus dedup`, and then `corpus tokenize`")
 
 
 def sign_shards(

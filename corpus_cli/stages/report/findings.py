@@ -17,7 +17,7 @@ from corpus_cli.stages.audit import Place
 from corpus_cli.stages.dedup import gather_evidence
 from corpus_cli.stages.dedup.contamination import require_same_sets
 from corpus_cli.stages.dedup.judge_kernels import DUPLICATE, KEPT, MILLION, OTHER, SIMILARITY, STATE
-from corpus_cli.stages.dedup.signatures import PIECE, Corpus
+from corpus_cli.stages.dedup.signatures import PIECE, Corpus, require_right_numbers
 from corpus_cli.stages.dedup.verdicts import judge, read_verdicts
 
 THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
@@ -132,6 +132,7 @@ def collect_findings(workspace: Workspace, executor: Executor, progress: Progres
         return None
     require_same_sets(dedup)
     shards = current_shards(chain, DedupManifest)
+    require_right_numbers(dedup, shards)
     with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, _):
         thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
         tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "verdicts")
