@@ -7,6 +7,7 @@ from typer import Option
 
 from corpus_cli.commands import display, summaries
 from corpus_cli.commands.flags import DATA, Dir, ExecutorName, Json, RayAddress, Workers, executors, remembered
+from corpus_cli.core.errors import suggestion
 from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.manifest import DedupManifest
 from corpus_cli.core.settings import DedupSettings, require
@@ -35,21 +36,36 @@ def _listed(values: Several, separator: str | None = None) -> tuple[str, ...] | 
     return tuple(dict.fromkeys(part for part in parts if part))
 
 
-def _limits(last: FilterSettings, given: Several, rules: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    """Each --set joins the earlier ones. Those of rule sets that are no longer chosen go."""
+def _name(limit: str) -> str:
+    return limit.partition("=")[0].strip()
+
+
+def _adjustments(last: FilterSettings, flags: dict[str, Any]) -> dict[str, Any]:
+    """Each --set joins the earlier ones. What only adjusted a step that is now off goes with it."""
     from corpus_cli.stages.filter.rules.table import LINE_RULES, RULES, SETS
 
-    if not given and rules is None:
-        return None
-    families = {family for name in (last.rules if rules is None else rules) for family in SETS.get(name, ())}
-    owners = {rule.name: rule.set for rule in RULES} | dict.fromkeys(LINE_RULES, "c4")
-    kept = [typed for typed in last.set if owners.get(typed.partition("=")[0].strip()) in (None, *families)]
-    limits = {
-        typed.partition("=")[0].strip(): typed
-        for typed in (*kept * (given != [""]), *(_listed(given, r",(?=\s*\w+\s*=)") or ()))
+    steps = {
+        family for name in (last.rules if flags["rules"] is None else flags["rules"]) for family in SETS.get(name, ())
     }
+    changed: dict[str, Any] = {}
+    if "gopher" not in steps and last.stop_words and flags["stop_words"] is None:
+        changed["stop_words"] = ()
+    if flags["language"] != () or flags["language_model"]:
+        steps.add("language")
+    elif last.language_model:
+        changed["language_model"] = ""
+    owners = {rule.name: rule.set for rule in RULES} | dict.fromkeys(LINE_RULES, "c4") | {"language_score": "language"}
+    given = flags["set"]
+    for name in map(_name, given or ()):
+        require(
+            name in owners or f"{name}=default" not in given, f"there is no rule {name!r}; {suggestion(name, owners)}"
+        )
+    kept = [] if given == () else [typed for typed in last.set if owners.get(_name(typed)) in steps]
+    limits = {_name(typed): typed for typed in (*kept, *(given or ()))}
     merged = tuple(typed for typed in limits.values() if typed.partition("=")[2].strip() != "default")
-    return merged if given or merged != last.set else None
+    if given and (earlier := [typed for typed in merged if typed not in given]):
+        display.tell(f"Keeping from the last run: --set {' --set '.join(earlier)}")
+    return changed | {"set": merged if given or merged != last.set else None}
 
 
 def filter(
@@ -86,11 +102,14 @@ def filter(
     last, sets = filters.own(subset), _listed(rules, ",")
     flags: dict[str, Any] = {
         **{"block_urls": _listed(block_urls), "normalize": normalize, "language": _listed(language, ",")},
-        **{"language_model": language_model, "rules": sets, "set": _limits(last or FilterSettings(), set, sets)},
+        **{"language_model": language_model, "rules": sets, "set": _listed(set, r",(?=\s*\w+\s*=)")},
         **{"stop_words": _listed(stop_words, ","), "python": _listed(python), "classifier": _listed(classifier)},
         **{"where": where, "mask_pii": mask_pii},
     }
     if last or any(value is not None for value in flags.values()):
+        flags |= _adjustments(last or FilterSettings(), flags)
+        if subset and not last and filters.common:
+            display.tell(f"{subset} now gets only the steps named here, and none of the common ones.")
         filters = filters.for_subset(subset, remembered(last, FilterSettings(), **flags))
     elif subset and filters.common:
         display.tell(f"{subset} has no steps of its own, so the common ones serve it; --rules '' would give it none.")

@@ -62,6 +62,9 @@ def filter(
     with workspace.continuing() as chain:
         chain.held(DownloadManifest).check_subset(subset)
         filters = settings if isinstance(settings, Filters) else last_filters(workspace)
+        for entry in filters.subsets:  # One of the last filter may have been taken out since. Any other is a slip.
+            if not last_filters(workspace).own(entry.subset):
+                chain.held(DownloadManifest).check_subset(entry.subset)
         if isinstance(settings, FilterSettings):
             filters = filters.for_subset(subset, settings)
         if not filters.each:

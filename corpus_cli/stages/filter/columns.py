@@ -1,6 +1,6 @@
 """The measures of a shard as a Parquet file: a row for each document, with its measures and then its fields."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,7 +10,8 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.tables import StoredWriter
 from corpus_cli.core.text.records import Fields
-from corpus_cli.stages.arrow_types import MAX_COLUMNS, Types, json_texts, merge_types, type_of, write_parquet
+from corpus_cli.stages.arrow_types import MAX_COLUMNS, json_texts, write_parquet
+from corpus_cli.stages.filter.column_types import array, merged, type_of
 from corpus_cli.stages.filter.spooling import dumped, loaded
 
 VERSION = 1
@@ -18,11 +19,16 @@ ROW_GROUP_BYTES = 2 * MIB
 MAX_DEPTH = 100  # What a field nests deeper is kept as JSON text: a record's 500 levels would overflow the stack here.
 SHADOWED = "field_"  # In front of a field that has the name of a measure.
 GIVEN = ("subset", "shard", "text")  # Columns that a query gets from elsewhere.
+OWN_NAME = b"field"  # In the metadata of a column that could not take its field's name.
 Columns = dict[str, np.ndarray | list[Any]]
+Types = dict[str, pa.DataType]
 
 
 def _without_bulk(value: Any, text: str, keys: set[str], depth: int = 0) -> Any:
-    """Neither the text, which lies under one of `keys`, nor binary data such as an image is stored a second time."""
+    """Neither the text, which lies under one of `keys`, nor binary data such as an image is stored a second time.
+
+    NaN is how tables spell a missing number, and DuckDB would take it for more than any limit, so it becomes null.
+    """
     if depth == MAX_DEPTH and isinstance(value, dict | list):
         return json_texts([value])[0].as_py()
     if isinstance(value, dict):
@@ -30,7 +36,7 @@ def _without_bulk(value: Any, text: str, keys: set[str], depth: int = 0) -> Any:
         return {key: _without_bulk(item, text, keys, depth + 1) for key, item in rest} or None
     if isinstance(value, list):
         return [_without_bulk(item, text, keys, depth + 1) for item in value]
-    return None if isinstance(value, bytes) else value
+    return None if isinstance(value, bytes) or value != value else value
 
 
 def field_columns(records: Sequence[Fields], texts: Sequence[str], text_field: str) -> dict[str, list[Any]]:
@@ -40,19 +46,16 @@ def field_columns(records: Sequence[Fields], texts: Sequence[str], text_field: s
     return {name: [record.get(name) for record in fields] for name in names}
 
 
-def as_text(values: list[Any]) -> pa.Array:
-    """The column of a field that no one type fits: strings as they are, and other values as JSON."""
-    encoded = json_texts(values).to_pylist()
-    return pa.array([value if isinstance(value, str) else text for value, text in zip(values, encoded)], pa.string())
-
-
-def _array(values: Any, kind: pa.DataType | None) -> pa.Array:
-    if kind is None:
-        return as_text(list(values))
-    try:
-        return pa.array(values, kind)
-    except pa.ArrowInvalid:  # An integer too large for the floats beside it is rounded.
-        return pa.array(values).cast(kind, safe=False)
+def field_names(fields: Iterable[str], measures: Iterable[str]) -> dict[str, str]:
+    """Each field's column. DuckDB does not tell upper from lower case."""
+    taken, names = {name.lower() for name in (*GIVEN, *measures)}, {}
+    for field in sorted(fields, key=lambda field: (field != field.lower(), field)):
+        name = field or SHADOWED
+        while name.lower() in taken:
+            name = SHADOWED + name
+        taken.add(name.lower())
+        names[field] = name
+    return names
 
 
 class Spool:
@@ -70,27 +73,25 @@ class Spool:
                 for name, values in columns.items()
             }
 
-        self._measures = merge_types([self._measures, types(measures)])
-        self._fields = merge_types([self._fields, types(fields)])
+        self._measures = merged([self._measures, types(measures)])
+        lower = {name.lower(): name for name in self._measures}
+        if twin := next((name for name in self._measures if lower[name.lower()] != name), None):
+            raise CorpusError(f"the columns {twin!r} and {lower[twin.lower()]!r} differ only in case", "rename one")
+        self._fields = merged([self._fields, types(fields)])
         self._file.write(dumped((measures, fields)))
         self._batches += 1
 
     def _field_names(self) -> dict[str, str]:
-        """Each field's column. DuckDB does not tell upper from lower case."""
-        taken, names = {name.lower() for name in (*GIVEN, *self._measures)}, {}
-        for field in sorted(self._fields, key=lambda field: (field != field.lower(), field))[:MAX_COLUMNS]:
-            name = field or SHADOWED
-            while name.lower() in taken:
-                name = SHADOWED + name
-            taken.add(name.lower())
-            names[field] = name
-        return names
+        return dict(list(field_names(self._fields, self._measures).items())[:MAX_COLUMNS])
 
     @property
     def schema(self) -> pa.Schema:
-        types = self._measures | {name: self._fields[field] for field, name in self._field_names().items()}
+        fields = [
+            pa.field(name, self._fields[field], metadata=None if name == field else {OWN_NAME: field})
+            for field, name in self._field_names().items()
+        ]
         return pa.schema(
-            {name: pa.string() if kind is None else kind for name, kind in types.items()},
+            [*self._measures.items(), *fields],
             {"version": str(VERSION), "text_field": self._text_field, "measures": str(len(self._measures))},
         )
 
@@ -100,8 +101,8 @@ class Spool:
         for measures, fields in loaded(self._file, is_own=True):
             unread -= 1
             nulls = [None] * len(measures["record"])
-            arrays = [_array(measures.get(name, nulls), kind) for name, kind in self._measures.items()]
-            arrays += [_array(fields.get(field, nulls), self._fields[field]) for field in names]
+            arrays = [array(measures.get(name, nulls), kind) for name, kind in self._measures.items()]
+            arrays += [array(fields.get(field, nulls), self._fields[field]) for field in names]
             yield pa.record_batch(arrays, schema)
         if unread:
             raise CorpusError("a scratch file lost its end", "check the workspace's disk")

@@ -1,5 +1,6 @@
 """From a shard's stored columns to its tombstones. The first step that refuses a document gives the reason."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -26,6 +27,7 @@ from corpus_cli.stages.filter.tombstones import cell, one_line
 
 MAX_REASONS = 1000
 MIN_CHARS_FOR_STOP_WORDS = 500  # An English text of this length nearly always has two.
+_URL = re.compile(r"https?://[^\s'\"]+")
 Row = tuple[int, str, str, str]  # A record, and the reason, value and limit.
 
 
@@ -81,7 +83,7 @@ def _by_condition(table: pa.Table, condition: Evaluator, names: list[str], text:
 
 
 def _values(names: list[str], values: tuple[Any, ...]) -> str:
-    shown = ["null" if value is None else str(value) for value in values]
+    shown = ["null" if value is None else _URL.sub(lambda url: public(url[0]), str(value)) for value in values]
     return shown[0] if len(names) == 1 else " ".join(f"{name}={value}" for name, value in zip(names, shown))
 
 

@@ -107,8 +107,8 @@ def _advise(subset: str, steps: Steps, schema: pa.Schema, tally: Counter[str], p
     if count := tally["without_url"]:
         progress(f"{count:,} documents{where} have no url field, so --block-urls cannot apply to them.")
     for name in judging.condition.names if judging.condition else ():
-        if SHADOWED + name in map(str.lower, schema.names):
-            progress(f"In --where, {name} is the filter's own column. The records' field is {SHADOWED}{name}.")
+        if other := next((column for column in schema.names if column.lower() == SHADOWED + name), None):
+            progress(f"In --where, {name} is not the records' field {other.removeprefix(SHADOWED)}. That is {other}.")
 
 
 def run_filters(

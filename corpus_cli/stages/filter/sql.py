@@ -24,11 +24,13 @@ SANDBOX: dict[str, Any] = {
 }
 _CLOCK_OR_SESSION = r"(get_)?current_\w+|localtime(stamp)?|now|today|ago|age|transaction_timestamp|txid_current"
 _CLOCK_OR_SESSION += r"|getvariable|getenv|version|in_search_path|pg_\w+"
+_CLOCK_OR_SESSION += r"|json_serialize_plan"  # It runs the SQL that it is given, to fold its constants.
 _UNSTABLE = f"""SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'
     OR regexp_full_match(function_name, '{_CLOCK_OR_SESSION}')
-    OR regexp_matches(macro_definition, '(?i)\\b({_CLOCK_OR_SESSION}|random|duckdb_\\w+)\\b')"""
+    OR regexp_matches(macro_definition, '(?i)\\b({_CLOCK_OR_SESSION}|random|duckdb_\\w+|pragma_\\w+)\\b')"""
 _NOT_OF_ONE_ROW = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "a *", "PARAMETER": "a parameter"}
 _NOT_OF_ONE_ROW["POSITIONAL_REFERENCE"] = "a column's position"
+_SPREADING = {"unnest", "unlist", "generate_subscripts", "regexp_split_to_table"}  # A row for each item of a list.
 _KEYWORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 
 
@@ -61,14 +63,23 @@ def _connect() -> Any:
     return connection
 
 
-def _nodes(tree: Any, bound: frozenset[str] = frozenset()) -> Iterator[tuple[dict[str, Any], frozenset[str]]]:
+def _nodes(
+    tree: Any, bound: frozenset[str] = frozenset(), is_argument: bool = False
+) -> Iterator[tuple[dict[str, Any], frozenset[str]]]:
     """Every node of a parsed expression, with the names that lambdas around it bind."""
     if isinstance(tree, dict):
-        if tree.get("class") == "LAMBDA" and tree["expr"].get("class") != "CONSTANT":  # Else it is JSON's arrow.
+        if tree.get("class") == "LAMBDA" and not _is_json_arrow(tree, is_argument):
             bound |= {node["column_names"][0].lower() for node, _ in _nodes(tree["lhs"]) if "column_names" in node}
         yield tree, bound
+        if "class" in tree:
+            is_argument = tree["class"] == "FUNCTION" and not tree.get("is_operator")
     for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from _nodes(child, bound)
+        yield from _nodes(child, bound, is_argument)
+
+
+def _is_json_arrow(node: dict[str, Any], is_argument: bool) -> bool:
+    """`meta -> 'year'` parses as a lambda. A real one is a function's argument."""
+    return not is_argument or node["expr"].get("class") == "CONSTANT"
 
 
 def parse(text: str, flag: str) -> Expression:
@@ -97,10 +108,24 @@ def parse(text: str, flag: str) -> Expression:
         function = node.get("function_name", "").lower()
         if function in unstable or column in _KEYWORDS:
             problem = f"uses {function or column}, whose value may differ from run to run"
-            raise bare.refusal(problem, "write a date out, and take a sample by a hash, as in md5_number(id) % 10 = 0")
+            raise bare.refusal(
+                problem, "write a date out, and take a sample by a hash, as in md5_number(text) % 10 = 0"
+            )
+        if function in _SPREADING:
+            fix = "ask about the list as a whole, as in list_contains(tags, 'news')"
+            raise bare.refusal(f"uses {function}, which gives other than one value for each document", fix)
+        if function and (owner := node.get("catalog") or node.get("schema")) not in (None, "", "main", "system"):
+            column = owner.lower()  # `url.lower()` parses as a function in the schema `url`.
         if column and column not in bound:
             names[column] = None
     return Expression(text, flag, tuple(names))
+
+
+def _advice(fields: list[pa.Field]) -> str:
+    types = some((f"{field.name} is {field.type}" for field in fields), 10)
+    if name := next((field.name for field in fields if field.type == pa.string()), None):
+        return f"{types}; TRY_CAST({name} AS DOUBLE) reads text as a number, and ({name}->>'key') as JSON"
+    return types and f"{types}; TRY_CAST converts where it can"
 
 
 class Evaluator:
@@ -115,8 +140,9 @@ class Evaluator:
             return self._connection.sql(query).to_arrow_table()
         except duckdb.Error as error:
             reason = re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0][:300]
-            types = some((f"{field.name} is {field.type}" for field in table.schema if field.name != "#"), 10)
-            fix = f"{types}; TRY_CAST converts where it can" if types else ""
+            if 'column "#" must appear' in reason:
+                raise self._expression.refusal("has an aggregate", "it may use only one document's columns") from None
+            fix = _advice([field for field in table.schema if field.name != "#"])
             problem = (Flag(self._expression.flag), f" {self._expression.text[:200]!r} fails: {reason}")
             raise (UsageError if isinstance(error, duckdb.BinderException) else CorpusError)(problem, fix) from None
 
@@ -125,10 +151,10 @@ class Evaluator:
         table = pa.table({"#": pa.nulls(rows, pa.int8()), **dict(zip(columns.column_names, columns.columns))})
         # The constant column cannot stand beside an aggregate, which DuckDB then refuses.
         query = f'SELECT ({self._expression.text}\n) AS value, "#" FROM documents'
-        values = self._query(table, query)["value"].combine_chunks()
-        if len(values) != rows:
-            raise self._expression.refusal("gives other than one value for each document", "leave out unnest")
-        return values
+        answer = self._query(table, query)
+        if answer.shape != (rows, 2):
+            raise self._expression.refusal("gives other than one value for each document")
+        return answer.column(0).combine_chunks()
 
     def accepts(self, columns: pa.Table, rows: int) -> Any:
         """Whether it holds for each row, as a NumPy array. Where it is null, it does not."""

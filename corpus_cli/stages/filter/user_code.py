@@ -37,7 +37,8 @@ class _Columns(UserDict[str, Value]):
             raise TypeError(f"the column {name!r} must be a bool, int, float, str or None, not {type(value).__name__}")
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise ValueError(f"the column {name!r} must fit in 64 bits with a sign; store a larger number as a str")
-        self.data[name] = mend(value) if isinstance(value, str) else kind(value) if kind else None
+        is_missing = not kind or value != value  # DuckDB would take NaN for more than any limit.
+        self.data[name] = mend(value) if isinstance(value, str) else kind(value) if kind and not is_missing else None
 
 
 class _Fields(dict[str, Any]):

@@ -7,20 +7,33 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from corpus_cli.core.shards import Shard
-from corpus_cli.stages.arrow_types import merge_types
-from corpus_cli.stages.filter.columns import GIVEN, as_text
+from corpus_cli.stages.filter.column_types import TEXT, conformed, merged
+from corpus_cli.stages.filter.columns import GIVEN, OWN_NAME, field_names
 
 BATCH_ROWS = 1 << 16
+# What a column holds: "measure:NAME" or "field:NAME". Its name does not tell, since a function may add `score` in
+# one shard, while in the next `score` is the records' own.
+_HOLDS = b"holds"
+
+
+def _columns(stored: pa.Schema) -> dict[str, pa.Field]:
+    """A file's columns, by what they hold."""
+    count, columns = int(stored.metadata[b"measures"]), list(stored)
+    own = {(field.metadata or {}).get(OWN_NAME, field.name.encode()).decode(): field for field in columns[count:]}
+    return {f"measure:{field.name}": field for field in columns[:count]} | {f"field:{n}": f for n, f in own.items()}
 
 
 def unified(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """A column that a shard lacks is null there. One whose types disagree is text."""
     distinct = {schema.serialize().to_pybytes(): schema for schema in schemas}.values()
-    types = merge_types(dict(zip(schema.names, schema.types)) for schema in distinct)
-    fields = {name: pa.string() if kind is None else kind for name, kind in types.items()}
-    fields |= {name: pa.string() for name in ("url", "domain", "language") if fields.get(name) == pa.null()}
-    text_fields = [name for schema in distinct if (name := schema.metadata[b"text_field"].decode()) not in fields]
-    return pa.schema(fields | dict.fromkeys([*GIVEN, *text_fields], pa.string()))
+    types = merged({holds: field.type for holds, field in _columns(schema).items()} for schema in distinct)
+    names = {holds: holds.removeprefix("measure:") for holds in types if holds.startswith("measure:")}
+    own = field_names([holds.removeprefix("field:") for holds in types if holds not in names], names.values())
+    names |= {f"field:{field}": name for field, name in own.items()}
+    types |= {h: TEXT for h, name in names.items() if name in ("url", "domain", "language") and types[h] == pa.null()}
+    fields = [pa.field(name, types[holds], metadata={_HOLDS: holds}) for holds, name in names.items()]
+    texts = [name for schema in distinct if (name := schema.metadata[b"text_field"].decode()) not in names.values()]
+    return pa.schema([*fields, *dict.fromkeys([*GIVEN, *texts], TEXT).items()])
 
 
 def stored_schema(paths: Iterable[Path]) -> pa.Schema:
@@ -40,10 +53,11 @@ def measure_schema(paths: Iterable[Path]) -> pa.Schema:
     return pa.schema([field for field in unified(own) if field.name in names])
 
 
-def _conformed(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    if column.type == kind:
-        return column
-    return as_text(column.to_pylist()) if kind == pa.string() else column.cast(kind, safe=False)
+def _stored_names(schema: pa.Schema, stored: pa.Schema) -> dict[str, str]:
+    """What a file calls those of these columns that it has."""
+    columns = {holds.encode(): field.name for holds, field in _columns(stored).items()}
+    names = {field.name: columns.get(field.metadata[_HOLDS]) if field.metadata else field.name for field in schema}
+    return {name: its for name, its in names.items() if its is not None and its in stored.names}
 
 
 def _texts(shard: Shard) -> Iterator[list[str]]:
@@ -58,15 +72,15 @@ def tables(shard: Shard, schema: pa.Schema) -> Iterator[pa.Table]:
     """
     assert shard.measures
     with pq.ParquetFile(shard.root / shard.measures.path, pre_buffer=False) as file:
-        names = [name for name in dict.fromkeys(["record", *schema.names]) if name in file.schema_arrow.names]
+        names = _stored_names(schema, file.schema_arrow)
         given = {"subset": shard.raw.subset, "shard": shard.raw.name}
-        batches = (pa.Table.from_batches([batch]) for batch in _stored_batches(file, names))
+        batches = (pa.Table.from_batches([batch]) for batch in _stored_batches(file, ["record", *names.values()]))
         text_names = {"text", shard.read.text_field}.intersection(schema.names).difference(names)
         for stored, texts in _beside(batches, _texts(shard) if text_names else None):
             table = {"record": stored["record"]}
             for field in schema:
                 if field.name in names:
-                    table[field.name] = _conformed(stored[field.name].combine_chunks(), field.type)
+                    table[field.name] = conformed(stored[names[field.name]].combine_chunks(), field.type)
                 elif field.name in text_names:
                     table[field.name] = pa.array(texts, pa.large_string())
                 else:
