@@ -194,7 +194,7 @@ def test_a_condition_sees_fields_that_differ_between_shards(tmp_path, where, kep
         ("current_date > DATE '2020-01-01'", "current_date"),
         ("ago(INTERVAL 1 DAY) IS NULL", "ago"),
         ("row_number() OVER () < 3", "window"),
-        ("max(score) > 1", "fails"),
+        ("max(score) > 1", "an aggregate"),
     ],
 )
 def test_a_wrong_condition_is_refused_before_any_shard_is_measured(tmp_path, where, message):

@@ -1,12 +1,14 @@
 """A condition means the same in every shard, however the records' fields differ."""
 
+import json
 import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 
-from corpus_cli import CorpusError, DownloadSettings, FilterSettings, Workspace, download, filter
+from corpus_cli import CorpusError, DownloadSettings, FilterSettings, Workspace, download, export, filter
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.stages.filter import column_types
 from tests.support import corpus
@@ -41,6 +43,8 @@ def test_a_functions_column_is_never_filled_in_from_a_field_of_its_name(tmp_path
     )
     assert kept(workspace, "score > 3", python=(f"{code}:f",)) == "a"
     assert kept(workspace, "field_score = 9", python=(f"{code}:f",)) == "b"
+    (_, path) = export(workspace, "jsonl", tmp_path / "measured", measures=True)
+    assert json.loads(zstandard.open(path).read())["measure_score"] is None
     with pytest.raises(CorpusError, match="differ only in case"):
         kept(workspace, "n = 1", python=(f"{code}:g",))
 

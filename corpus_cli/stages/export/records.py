@@ -32,7 +32,7 @@ def measure_schema(shards: list[Shard], progress: Progress) -> "pa.Schema":
             names[measure] = RENAMED + names[measure]
     if renamed := [name for measure, name in names.items() if name != measure]:
         progress(f"The records have fields with the names of measures, so those measures are {some(renamed, 20)}.")
-    return pa.schema([field.with_metadata({"name": names[field.name]}) for field in measures])
+    return pa.schema([field.with_metadata({**field.metadata, b"name": names[field.name]}) for field in measures])
 
 
 def _measures(shard: Shard, schema: "pa.Schema") -> Iterator[Fields]:

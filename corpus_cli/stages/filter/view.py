@@ -56,7 +56,8 @@ def measure_schema(paths: Iterable[Path]) -> pa.Schema:
 def _stored_names(schema: pa.Schema, stored: pa.Schema) -> dict[str, str]:
     """What a file calls those of these columns that it has."""
     columns = {holds.encode(): field.name for holds, field in _columns(stored).items()}
-    names = {field.name: columns.get(field.metadata[_HOLDS]) if field.metadata else field.name for field in schema}
+    holds = {field.name: (field.metadata or {}).get(_HOLDS) for field in schema}
+    names = {name: columns.get(what) if what else name for name, what in holds.items()}
     return {name: its for name, its in names.items() if its is not None and its in stored.names}
 
 
