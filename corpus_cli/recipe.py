@@ -91,12 +91,16 @@ def _download(name: str, values: dict[str, Any], folder: Path) -> DownloadSettin
 
 def _filter(name: str, table: object, folder: Path) -> FilterSettings:
     """`set` and `classifier` may be tables, and lists of words may be written as the flags take them."""
+    for key, value in table.items() if isinstance(table, dict) and name == "filter" else ():
+        is_subset = isinstance(value, dict) and key.replace("-", "_") not in _KEYS["filter"]
+        require(not is_subset, f"[filter] has no key {key!r}; a subset's own steps go under [subsets.{key}.filter]")
     values = _table(name, table, _KEYS["filter"])
     for key, value in values.items():
         if key in ("set", "classifier") and isinstance(value, dict):
-            values[key] = [f"{left}={'off' if right is False else right}" for left, right in value.items()]
+            words = {left: ("off", 1)[right] if isinstance(right, bool) else right for left, right in value.items()}
+            values[key] = [f"{left}={right}" for left, right in words.items()]
         elif key in ("language", "rules", "stop_words") and isinstance(value, str):
-            values[key] = [part.strip() for part in value.split(",") if part.strip()]
+            values[key] = [value]
     settings = _convert(name, values, FilterSettings)
     models = settings.with_places(lambda place: absolute(place, folder))  # One that is no file is a Hub name.
     files = settings.with_places(lambda place: _beside(folder, place))

@@ -301,7 +301,7 @@ def test_a_lock_runs_only_code_that_is_named_and_is_the_code_that_was_pinned(pro
     for name, more in (("mine.py", "\nopen(__file__ + '.ran', 'w')"), ("blocked.txt", "\nother.example")):
         before = (moved / name).read_text()
         (moved / name).write_text(before + more)
-        with pytest.raises(CorpusError, match="filter differs from the lock"):
+        with pytest.raises(CorpusError, match=f"filter differs from the lock: .* is not .*{name}.* as it was"):
             build(locked, recipe)
         (moved / name).write_text(before)
     assert not (moved / "mine.py.ran").exists()

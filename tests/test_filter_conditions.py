@@ -1,6 +1,7 @@
 """A condition means the same in every shard, however the records' fields differ."""
 
 import json
+import os
 import random
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from corpus_cli import CorpusError, DownloadSettings, FilterSettings, Workspace, download, export, filter
+from corpus_cli import CorpusError, DownloadSettings, FilterSettings, Workspace, download, export, filter, read_recipe
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.stages.filter import column_types
 from tests.support import corpus
@@ -71,6 +72,11 @@ def test_a_condition_reaches_neither_another_document_nor_the_clock(tmp_path, wh
         kept(workspace, where)
 
 
+def test_a_condition_typed_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(CorpusError, match="is not UTF-8"):
+        kept(downloaded(tmp_path, ["a"]), os.fsdecode("text = 'café'".encode("latin-1")))
+
+
 def test_a_tombstone_holds_no_secret_of_a_signed_url(tmp_path):
     workspace = downloaded(tmp_path, [{"text": "a", "url": "https://a.org/x?X-Amz-Signature=secret"}, "b"])
     assert kept(workspace, "url IS NULL") == "b"
@@ -90,6 +96,17 @@ def test_a_step_that_is_turned_off_takes_its_adjustments_along(tmp_path):
     assert "did you mean" in corpus(*flags, "--set", "language_scor=default", status=2).stderr
     corpus(*flags, "--rules", "", "--language", "")
     assert records(workspace) == [{"text": "a"}]
+
+
+def test_a_recipe_and_the_api_take_lists_as_the_flags_do(tmp_path):
+    steps = 'rules = "c4,gopher"\nstop-words = ["der, die"]\nset = { no_terminal_punc = true, policy = false }'
+    (recipe := tmp_path / "recipe.toml").write_text(f'download.sources = "a.jsonl"\n[filter]\n{steps}')
+    read = read_recipe(recipe).filter.common
+    assert (read.stop_words, read.limits()) == (("der", "die"), {"no_terminal_punc": 1, "policy": None})
+    assert read == FilterSettings(rules=["c4,gopher"], stop_words=["der,die"], set=["no_terminal_punc=1,policy=off"])
+    for wrong in ({"python": [len]}, {"mask_pii": "no"}, {"where": 3}, {"normalize": True}):
+        with pytest.raises(CorpusError, match="must be"):
+            FilterSettings(**wrong)
 
 
 def test_any_values_fit_the_type_that_they_share():

@@ -1,6 +1,5 @@
 """`corpus filter`."""
 
-import re
 from typing import Annotated, Any
 
 from typer import Option
@@ -8,7 +7,7 @@ from typer import Option
 from corpus_cli.commands import display, summaries
 from corpus_cli.commands.flags import DATA, Dir, ExecutorName, Json, RayAddress, Workers, executors, remembered
 from corpus_cli.core.errors import suggestion
-from corpus_cli.core.filter_settings import FilterSettings
+from corpus_cli.core.filter_settings import FilterSettings, listed
 from corpus_cli.core.manifest import DedupManifest
 from corpus_cli.core.settings import DedupSettings, require
 from corpus_cli.core.tasks import Executor, Progress
@@ -28,11 +27,11 @@ def go_on_to_dedup(workspace: Workspace, executor: Executor, progress: Progress,
     return f"\n{text}"
 
 
-def _listed(values: Several, separator: str | None = None) -> tuple[str, ...] | None:
+def _listed(values: Several, name: str = "") -> tuple[str, ...] | None:
     """None where the flag is not given, so that the last value stays. An empty one turns the step off."""
     if not values:
         return None
-    parts = (part.strip() for value in values for part in (re.split(separator, value) if separator else [value]))
+    parts = map(str.strip, listed(name, values))
     return tuple(dict.fromkeys(part for part in parts if part))
 
 
@@ -99,11 +98,15 @@ def filter(
     filters = stage.last_filters(workspace)
     if clear:
         filters = filters.for_subset(subset, None) if subset else type(filters)()
-    last, sets = filters.own(subset), _listed(rules, ",")
+    last, sets = filters.own(subset), _listed(rules, "rules")
     flags: dict[str, Any] = {
-        **{"block_urls": _listed(block_urls), "normalize": normalize, "language": _listed(language, ",")},
-        **{"language_model": language_model, "rules": sets, "set": _listed(set, r",(?=\s*\w+\s*=)")},
-        **{"stop_words": _listed(stop_words, ","), "python": _listed(python), "classifier": _listed(classifier)},
+        **{"block_urls": _listed(block_urls), "normalize": normalize, "language": _listed(language, "language")},
+        **{"language_model": language_model, "rules": sets, "set": _listed(set, "set")},
+        **{
+            "stop_words": _listed(stop_words, "stop_words"),
+            "python": _listed(python),
+            "classifier": _listed(classifier),
+        },
         **{"where": where, "mask_pii": mask_pii},
     }
     if last or any(value is not None for value in flags.values()):

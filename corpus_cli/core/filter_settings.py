@@ -1,7 +1,8 @@
 """The settings of the filter: one set for the whole workspace, and any subset's own."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import force_setattr, replace
 
@@ -10,6 +11,14 @@ from corpus_cli.core.settings import Settings, check_subset_name, require, requi
 
 MAX_CONDITION = 100_000  # Characters.
 _LISTS = ("block_urls", "language", "rules", "set", "stop_words", "python", "classifier")
+_SEPARATORS = {"language": ",", "rules": ",", "stop_words": ",", "set": r",(?=\s*\w+\s*=)"}
+
+
+def listed(name: str, values: Iterable[str]) -> tuple[str, ...]:
+    """The items of a setting, where one string may hold several, as in "en,de"."""
+    if name not in _SEPARATORS:
+        return tuple(values)
+    return tuple(filter(None, (part.strip() for value in values for part in re.split(_SEPARATORS[name], value))))
 
 
 class FilterSettings(Settings, frozen=True):
@@ -43,8 +52,15 @@ class FilterSettings(Settings, frozen=True):
 
     def __post_init__(self) -> None:
         for name in _LISTS:
-            require(isinstance(getattr(self, name), tuple | list), f"{name} must be a tuple of strings")
-            force_setattr(self, name, tuple(map(os.fspath, getattr(self, name))))
+            values = getattr(self, name)
+            is_list = isinstance(values, tuple | list) and all(isinstance(one, str | os.PathLike) for one in values)
+            require(is_list, f"{name} must be a tuple of strings" + ', such as ("clean.py:keep",)' * (name == "python"))
+            force_setattr(self, name, listed(name, map(os.fspath, values)))
+        if isinstance(self.language_model, os.PathLike):
+            force_setattr(self, "language_model", os.fspath(self.language_model))
+        for name in ("normalize", "language_model", "where"):
+            require(isinstance(getattr(self, name), str | None), f"{name} must be a string or None")
+        require(isinstance(self.mask_pii, bool), "mask_pii must be True or False")
         if self.normalize:
             require_choice("--normalize", self.normalize.lower(), ("nfc",))
         require(len(self.where or "") <= MAX_CONDITION, f"--where may have at most {MAX_CONDITION:,} characters")

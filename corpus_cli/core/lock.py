@@ -27,6 +27,7 @@ from corpus_cli.core.origin import Origin
 from corpus_cli.core.settings import DedupSettings, ReadSettings, Settings, TokenizeSettings
 
 VERSION = 2
+_BY_CONTENT = ("block_urls", "language_model", "python", "classifier")
 
 
 class LockedShard(InSubset, frozen=True, forbid_unknown_fields=True):
@@ -97,9 +98,13 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
         for subset in self.reads:
             ours, its = asdict(steps.of(subset)), asdict(locked.of(subset))
             whose = f" for {subset}" * (len(self.reads) > 1)
-            differences += [
-                f"{name}{whose} is {ours[name]!r}, not {its[name]!r}" for name in ours if ours[name] != its[name]
-            ]
+            files = asdict((self.filter or Filters()).of(subset))
+            for name in (name for name in ours if ours[name] != its[name]):
+                if name in _BY_CONTENT and ours[name] and files[name]:  # Their hashes would tell the user nothing.
+                    pinned = files[name] if isinstance(files[name], str) else some(files[name])
+                    differences.append(f"{name}{whose} is not {pinned} as it was when pinned")
+                else:
+                    differences.append(f"{name}{whose} is {ours[name]!r}, not {its[name]!r}")
         _refuse("filter", differences)
 
     def _differences(self, manifest: Manifest) -> list[str]:

@@ -85,6 +85,8 @@ def _is_json_arrow(node: dict[str, Any], is_argument: bool) -> bool:
 def parse(text: str, flag: str) -> Expression:
     """Check that the text is one expression of one row's columns."""
     bare = Expression(text, flag, ())
+    if re.search("[\ud800-\udfff]", text):
+        raise bare.refusal("is not UTF-8", "set the terminal to UTF-8, or save the script so")
     with _connect() as connection:
         # Bare and in brackets, so that text which closes a bracket, or goes on past the expression, fails in one.
         answers = [
