@@ -119,16 +119,17 @@ def test_a_field_that_failed_is_not_remembered_and_one_that_is_remembered_is_tol
 
 
 def test_verdicts_on_misnumbered_records_fail_verify_and_are_judged_again(tmp_path, monkeypatch):
-    """Release 0.1 numbered each batch of a JSON array from 1, as this patch does."""
-    (tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in [*TEXTS, TEXTS[0]]]))
-    download(workspace := Workspace(tmp_path / "data"), DownloadSettings((str(tmp_path / "a.json"),)))
+    """Release 0.1 numbered each batch of a WET file from 1, as this patch does."""
+    record = "WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: {}\r\n\r\n{}\r\n\r\n"
+    (tmp_path / "a.wet").write_bytes("".join(record.format(len(text), text) for text in [*TEXTS, TEXTS[0]]).encode())
+    download(workspace := Workspace(tmp_path / "data"), DownloadSettings((str(tmp_path / "a.wet"),)))
     with monkeypatch.context() as patch:
         patch.setattr(records, "MAX_RECORDS", 20)
         patch.setattr(records, "range", lambda first, stop: range(1, 1 + stop - first), raising=False)
         dedup(workspace)
-    assert "a.json:11,duplicate" in (workspace.manifests / "tombstones.csv").read_text()
+    assert "a.wet:11,duplicate" in (workspace.manifests / "tombstones.csv").read_text()
     for step in (verify, report):
-        with pytest.raises(CorpusError, match=r"wrong records of a\.json; run `corpus dedup`"):
+        with pytest.raises(CorpusError, match=r"wrong records of a\.wet; run `corpus dedup`"):
             step(workspace)
     assert dedup(workspace).shards_signed == 1 and verify(workspace)
-    assert "a.json:31,duplicate" in (workspace.manifests / "tombstones.csv").read_text()
+    assert "a.wet:31,duplicate" in (workspace.manifests / "tombstones.csv").read_text()

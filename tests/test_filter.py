@@ -241,6 +241,12 @@ def test_a_function_that_raises_names_the_document_loses_no_work_and_holds_up_la
         ("0.jsonl:3", "where", "0.5", "size > 1"),
     ]
     assert texts(workspace) == ["GOOD", "FINE"]
+    (tmp_path / "mine.py.mended").unlink()
+    with pytest.raises(CorpusError, match="KeyError"):
+        filter(workspace, FilterSettings(python=settings.python, mask_pii=True))
+    with pytest.raises(CorpusError, match="did not finish"):
+        records(workspace)
+    assert filter(workspace).shards_measured == 0 and texts(workspace) == ["GOOD", "FINE"]
 
 
 RECIPE = """

@@ -125,6 +125,8 @@ def filter(
         else:
             stage.clear_filter(workspace)
             workspace.set_dedup(workspace.downloaded().dedup and not no_dedup)
-            summary, text = {"cleared": True}, "There is no filter now."
+            summary, text = {"removed": 0, "reasons": {}, "shards_measured": 0}, "There is no filter now."
         text += go_on_to_dedup(workspace, computing, progress, summary)
+    documents = summary.get("dedup", {}).get("documents")  # With no filter, only dedup has counted them.
+    summary = {"documents": documents, "kept": documents, "manifest_sha256": None} | summary
     display.result(as_json, summary, text)

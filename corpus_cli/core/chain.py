@@ -87,8 +87,10 @@ class Chain:
         """What a stage's own rule says, whatever its parent."""
         if kind is DownloadManifest and (not head or unfinished_downloads(self.root)):
             return UNFINISHED
-        if kind is FilterManifest and not head:  # Later stages must not take unfiltered text from an interrupted run.
-            return UNFINISHED if self.path(kind, "unfinished").exists() else OFF
+        if kind is FilterManifest and self.path(kind, "unfinished").exists():
+            return UNFINISHED  # Later stages must not take text that the interrupted run was to remove or mask.
+        if kind is FilterManifest and not head:
+            return OFF
         if kind is DedupManifest and not head and download and not download.dedup:
             return OFF
         if kind is DedupManifest and head and head.restored != self.overridden("restored"):
@@ -144,8 +146,10 @@ class Chain:
             problem = f"the last download into {self.root}{which} did not finish"
             raise CorpusError(problem, f"run that `corpus download` again{back}")
         if kind is FilterManifest and self.states[kind] == UNFINISHED:
-            fix = "run that `corpus filter` again, or do without it by `corpus filter --clear`"
-            raise CorpusError(f"the first filter of {self.root} did not finish", fix)
+            back = "with no flag, to go back to the last that did" if self.last(kind) else "with --clear, to do without"
+            raise CorpusError(
+                f"the last filter of {self.root} did not finish", f"run it again, or `corpus filter` {back}"
+            )
         if self.last(kind) and self.states[kind] != CURRENT:
             problem = f"{self.path(kind)} is stale, as what it was made from has changed since"
             raise CorpusError(problem, f"run `corpus {kind.stage}`")
