@@ -254,6 +254,37 @@ def test_documents_are_found_by_path_without_reading_other_shards(tmp_path, padd
     }
 
 
+@pytest.mark.parametrize("files", [notes(9, "txt"), {"_b.jsonl": jsonl("x"), "a.jsonl": jsonl("yz")}])
+def test_a_workspace_from_before_the_rules_stays_as_it_is(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(rules, "MAX_UNPACKED", 5)
+    folder = write(tmp_path / "in", files)
+    workspace = built(tmp_path / "w", *(folder / name for name in files))
+    before = {path: path.stat().st_mtime_ns for path in workspace.tokens.glob("*.h5")}, workspace.tokenized()
+    for _ in range(2):
+        download(workspace, DownloadSettings((str(folder),), dedup=False), progress=(told := []).append)
+        assert "a new --dir" in str(told) and "Left out" not in str(told)
+        built(tmp_path / "w", folder)
+        assert (
+            {path: path.stat().st_mtime_ns for path in workspace.tokens.glob("*.h5")},
+            workspace.tokenized(),
+        ) == before
+    assert len(built(tmp_path / "v", folder).downloaded().shards) == 1
+
+
+def test_verify_sees_any_change_to_the_list_of_what_is_left_out(tmp_path):
+    folder = write(tmp_path / "in", {"a.txt": TEXTS[0], "b.png": PNG})
+    table = (workspace := built(tmp_path / "w", folder)).manifests / "left-out.csv"
+    sound = table.read_bytes()
+    for place in (0, len(sound) - 1, sound.index(b"b.png")):
+        table.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+        with pytest.raises(CorpusError, match=r"left-out.csv has changed.*the sources"):
+            verify(workspace)
+    download(workspace, DownloadSettings(dedup=False))
+    with pytest.raises(CorpusError, match="has changed"):
+        verify(workspace)
+    assert verify(built(tmp_path / "w", folder)) and table.read_bytes() == sound
+
+
 def test_documents_that_look_like_lists_or_other_data_are_noted(tmp_path):
     files = LOOKALIKES | {"links.txt": LOOKALIKES["a/links.md"]}
     told = []

@@ -30,6 +30,10 @@ cache-dir = "../cache"
 resume-only = true
 refresh = true
 allow-partial = true
+separator = "line"
+include = ["*.py"]
+exclude = "tests"
+base-url = "https://host.example/"
 retries = 1
 timeout = 5
 [dedup]
@@ -59,9 +63,11 @@ def read(folder, text, encoding="utf-8"):
 def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, text):
     (tmp_path / "words").mkdir()
     sources = (f"{tmp_path}/lists/urls.txt", "https://host.example/a.jsonl")
-    reading, cache = ReadSettings("meta.body", 0, 2**20), f"{tmp_path}/../cache"
+    reading, cache = ReadSettings("meta.body", 0, 2**20, "line", ("*.py",), ("tests",)), f"{tmp_path}/../cache"
     assert read(tmp_path, text) == Recipe(
-        DownloadSettings(sources, reading, False, 3, True, True, True, cache, Network(1, 5)),
+        DownloadSettings(
+            sources, reading, False, 3, True, True, True, cache, Network(1, 5), base_url="https://host.example/"
+        ),
         DedupSettings(3, 1, 64, 16, True, (f"{tmp_path}/exam.jsonl",), 8, 10**9),
         TokenizeSettings(f"{tmp_path}/words", "</s>", "<s>", 0.25, "gigatoken"),
     )

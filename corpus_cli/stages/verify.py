@@ -10,7 +10,8 @@ from corpus_cli.core import lock, overrides, token_files
 from corpus_cli.core.chain import CURRENT, STAGES, STALE
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import user_path
-from corpus_cli.core.manifest import RawShard, Stored, Vocabulary, Vouched
+from corpus_cli.core.folders import left_out
+from corpus_cli.core.manifest import DownloadManifest, RawShard, Stored, Vocabulary, Vouched
 from corpus_cli.core.tables import changed
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
 from corpus_cli.core.vocabulary import copy_path, has_copy
@@ -54,7 +55,10 @@ def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress
             if state == CURRENT or not isinstance(file, Stored):
                 files.setdefault(file, (kind.stage, file))
     tick = ticker(progress, "verify", sum(map(_size, files)))
-    if faults := list(filter(None, executor.map(partial(_fault, workspace), list(files.values()), tick))):
+    faults = list(filter(None, executor.map(partial(_fault, workspace), list(files.values()), tick)))
+    if damaged := left_out.damaged_subsets(chain.root, chain.held(DownloadManifest).shards, is_strict=True):
+        faults.append(str(left_out.damage(chain.root, damaged)))
+    if faults:
         raise CorpusError(f"{len(faults):,} of {len(files):,} files failed:" + "".join(f"\n  {f}" for f in faults))
     for manifest in chain.current():
         runner(type(manifest)).check(chain)

@@ -45,6 +45,7 @@ class RawShard(InSubset, frozen=True):
     origin: Origin | None = None  # Not hashed, like `source`.
     reading: str = ""
     files_left_out: int | None = None  # Of the whole subset, on its first shard. Not hashed.
+    left_out_sha256: str = ""  # Of the rows that list those files. Not hashed.
 
     def ledger(self) -> dict[str, int]:
         left_out = {"files_left_out": self.files_left_out} if self.files_left_out else {}

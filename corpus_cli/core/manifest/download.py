@@ -25,7 +25,7 @@ def reads_of(default: ReadSettings, subsets: list[Subset], shards: Sequence[InSu
 
 class DownloadManifest(Manifest, frozen=True, kw_only=True):
     stage: ClassVar[str] = "download"
-    circumstances: ClassVar[frozenset[str]] = CIRCUMSTANCES | {"origin", "files_left_out"}
+    circumstances: ClassVar[frozenset[str]] = CIRCUMSTANCES | {"origin", "files_left_out", "left_out_sha256"}
     settings: ReadSettings  # Of the default subset.
     dedup: bool  # Whether tokenize waits for dedup.
     subsets: list[Subset] = msgspec.field(default_factory=list)  # The others.

@@ -10,7 +10,15 @@ from msgspec.structs import replace
 
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError, some
-from corpus_cli.core.folders.left_out import LeftOut, note, read_table, write_table
+from corpus_cli.core.folders.left_out import (
+    LeftOut,
+    damage,
+    damaged_subsets,
+    note,
+    read_table,
+    rows_sha256,
+    write_table,
+)
 from corpus_cli.core.manifest import DownloadManifest, RawShard, Subset
 from corpus_cli.core.net.ranges import describe
 from corpus_cli.core.net.refusals import Exhausted
@@ -148,10 +156,10 @@ def _left_out(
     return {subset: sorted(its) for subset, its in rows.items()}
 
 
-def _counted(taken: dict[str, Taken], wanted: Wanted, left_out: dict[str, list[LeftOut]]) -> RawShard:
+def _counted(taken: dict[str, Taken], wanted: Wanted, totals: dict[str, tuple[int | None, str]]) -> RawShard:
     shard = taken[wanted.name].shard
-    count = sum(row.files for row in left_out[shard.subset]) if wanted.is_first else 0
-    return replace(shard, files_left_out=count or None)
+    count, sha256 = totals[shard.subset] if wanted.is_first else (None, "")
+    return replace(shard, files_left_out=count, left_out_sha256=sha256)
 
 
 def _download(
@@ -182,12 +190,21 @@ def _download(
     if empty := [shard.source for shard, *_ in taken.values() if not shard.raw_bytes and not shard.origin]:
         progress(f"These shards are empty: {some(empty)}.")
     left_out = _left_out(workspace, order, lists, list(taken.values()), progress)
+    totals = {
+        name: (sum(row.files for row in rows) or None, rows_sha256(name, rows)) for name, rows in left_out.items()
+    }
+    # Without sources, a subset's rows come from the table. A damaged one must not get a fresh hash.
+    held = [shard for shard in last.shards if shard.left_out_sha256] if last else []
+    carried = [shard for shard in held if shard.subset in lists and not lists[shard.subset].settings.sources]
+    if damaged := damaged_subsets(workspace.root, carried):
+        progress(f"{damage(workspace.root, damaged)}.")
+        totals |= {one.subset: (one.files_left_out, one.left_out_sha256) for one in held if one.subset in damaged}
     reads = (last.reads if last else {}) | {settings.subset: settings.read for settings in subsets}
     manifest = DownloadManifest(
         settings=reads[DEFAULT_SUBSET] if DEFAULT_SUBSET in order else ReadSettings(),
         dedup=dedup,
         subsets=[Subset(name, reads[name]) for name in order if name != DEFAULT_SUBSET],
-        shards=[_counted(taken, item, left_out) if isinstance(item, Wanted) else item for item in plan],
+        shards=[_counted(taken, item, totals) if isinstance(item, Wanted) else item for item in plan],
     )
     workspace.seal(manifest)
     write_table(workspace.root, ((subset, row) for subset in order for row in left_out[subset]))

@@ -1,20 +1,19 @@
 """Which files a subset's download takes: those of its sources, of the lock, or of the last download."""
 
 from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError, UsageError, some
-from corpus_cli.core.files import sha256_of
+from corpus_cli.core.files import sha256_of, user_path
 from corpus_cli.core.folders.left_out import LeftOut, read_table
 from corpus_cli.core.manifest import DownloadManifest
 from corpus_cli.core.net.lists import Entry, read_entries
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.sources import Selection, resolve
 from corpus_cli.core.settings import DEFAULT_SUBSET, DownloadSettings, require
-from corpus_cli.core.tasks import Progress
+from corpus_cli.core.tasks import Progress, silent
 from corpus_cli.core.workspace import Workspace
 
 
@@ -33,19 +32,19 @@ class _Lister:
     def __init__(self, workspace: Workspace, settings: DownloadSettings, pinned: list[SourceFile], progress: Progress):
         self._workspace, self._settings, self._pinned, self._progress = workspace, settings, pinned, progress
 
-    def resolved(self, entries: list[Entry], by_rules: bool = True) -> Listed:
+    def resolved(self, entries: list[Entry], by_rules: bool = True, progress: Progress | None = None) -> Listed:
         workspace, settings = self._workspace, self._settings
         listed = Listed(settings, [], [], [])
         files, _ = resolve(
             entries,
-            Path(settings.cache_dir).expanduser() / ".listings" if settings.cache_dir else workspace.listings,
+            user_path(settings.cache_dir) / ".listings" if settings.cache_dir else workspace.listings,
             settings.network,
             allow_partial=settings.allow_partial,
             refresh=settings.refresh,
             commits=self._locked_urls(),
             limit=settings.limit if settings.sources else None,
             failed=None if workspace.lock else listed.failures.append,
-            progress=self._progress,
+            progress=progress or self._progress,
             selection=Selection(settings.read, by_rules, left_out=listed.left_out.extend),
         )
         if inside := [file.url for file in files if file.is_local and f"{file.url}/".startswith(f"{workspace.raw}/")]:
@@ -54,6 +53,25 @@ class _Lister:
 
     def _locked_urls(self) -> list[str]:
         return [file.url for file in self._pinned] if self._workspace.lock else []
+
+    def as_held(self, entries: list[Entry]) -> Listed:
+        """A manifest of version 1 may hold files that the rules leave out or pack. They stay, unless others come."""
+        held, read = _keys(self._pinned), self._settings.read
+        if not held or read.include or read.exclude or any(file.origin for file in self._pinned):
+            return self.resolved(entries)
+        told: list[Any] = []
+        listed = self.resolved(entries, progress=told.append)
+        if lost := sorted(set(held) - set(_keys(listed.files))):
+            earlier = self.resolved(entries, by_rules=False, progress=silent)
+            if _keys(earlier.files) == held and not earlier.failures:
+                self._progress(
+                    f"This workspace holds these files already, each as a shard, and stays as it is. The rules of "
+                    f"folders would pack or leave out {some(lost, 3)}. To have them applied, use a new --dir."
+                )
+                return earlier
+        for note in told:
+            self._progress(note)
+        return listed
 
     def under_lock(self, entries: list[Entry]) -> Listed:
         """A lock of version 1 may name files that the rules of folders leave out or pack."""
@@ -101,7 +119,7 @@ def list_subset(
     lister = _Lister(workspace, settings, pinned, progress)
     if settings.sources:
         entries = read_entries(settings.sources, settings.network, settings.base_url, read.separator, progress)
-        return lister.under_lock(entries) if lock else lister.resolved(entries)
+        return lister.under_lock(entries) if lock else lister.as_held(entries)
     require(lock or not settings.refresh, "--refresh needs the sources; give them again")
     if not pinned:
         whose = f" for the subset {settings.subset}" * (settings.subset != DEFAULT_SUBSET)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import link, locked, sha256_of
+from corpus_cli.core.files import link, locked, sha256_of, user_path
 from corpus_cli.core.folders.left_out import LeftOut
 from corpus_cli.core.folders.packing import stamp_of, write_pack
 from corpus_cli.core.manifest import RawShard
@@ -91,7 +91,7 @@ def _take_remote(
         raise CorpusError("its URL held secrets, which are never stored", "give the list of sources again")
     if settings.refresh and is_http(file.url):
         file = describe(file, settings.network)
-    store = Path(settings.cache_dir).expanduser() / file.stored_name if settings.cache_dir else destination
+    store = user_path(settings.cache_dir) / file.stored_name if settings.cache_dir else destination
     with locked(store.parent / ".receipts" / f"{store.name}.lock"):
         unproven = settings.refresh and not (file.validator or file.sha256 or file.git_oid)
         receipt = None if unproven else held(file, destination) or held(file, store)
