@@ -285,6 +285,22 @@ def test_verify_sees_any_change_to_the_list_of_what_is_left_out(tmp_path):
     assert verify(built(tmp_path / "w", folder)) and table.read_bytes() == sound
 
 
+@pytest.mark.parametrize("pack", [None, zip_of])
+@pytest.mark.parametrize("stray", [{"requirements.txt": "numpy"}, {"job.log": "INFO done\n" * 999}])
+def test_no_likely_stray_becomes_a_document_in_silence(tmp_path, pack, stray):
+    files = {"a.jsonl": jsonl(TEXTS)} | stray
+    source = write(tmp_path, {"in.zip": pack(files)}) / "in.zip" if pack else write(tmp_path / "in", files)
+    download(Workspace(tmp_path / "w"), DownloadSettings((str(source),)), progress=(told := []).append)
+    assert [note for note in told if f"{next(iter(stray))!r}. To leave them out" in str(note)]
+
+
+def test_a_stray_table_among_shards_is_told_how_to_be_left_out(tmp_path):
+    folder = write(tmp_path / "in", {"a.jsonl": jsonl(TEXTS), "index.csv": "file,rows\na.jsonl,3\n"})
+    with pytest.raises(CorpusError, match=r"index.csv.*--exclude"):
+        built(tmp_path / "w", folder)
+    assert len(documents(built(tmp_path / "w", folder, exclude=["index.csv"]))) == len(TEXTS)
+
+
 def test_documents_that_look_like_lists_or_other_data_are_noted(tmp_path):
     files = LOOKALIKES | {"links.txt": LOOKALIKES["a/links.md"]}
     told = []

@@ -288,3 +288,32 @@ def test_a_separator_is_remembered_until_it_is_turned_off_and_a_recipe_has_both_
         (tmp_path / "recipe.toml").write_text(recipe + 'no-dedup = true\n[tokenize]\ntokenizer = "bytes"')
         build(Workspace(tmp_path / "built"), read_recipe(tmp_path / "recipe.toml"))
     assert stored_documents(tmp_path / "built") == [[*b"one", 256], [*b"two", 256]]
+
+
+@pytest.mark.parametrize("rows", [2, 3000])
+@pytest.mark.parametrize("shape", ["columns", "index", "split", "wrapped"])
+def test_no_field_is_advised_that_would_give_one_record_of_many(read, shape, rows):
+    texts = {str(number): f"Text number {number} of the table." for number in range(rows)}
+    by_id = {f"id{key}": {"text": text} for key, text in texts.items()}
+    split = {"columns": ["id", "text"], "data": list(texts.items())}
+    shapes = {"columns": {"text": texts}, "index": by_id, "split": split, "wrapped": {"version": 1, "data": by_id}}
+    with pytest.raises(CorpusError, match="save it as JSONL") as raised:
+        read(json.dumps(shapes[shape]), "a.json")
+    assert "--text-field" not in str(raised.value)
+
+
+def test_stray_quotes_never_join_the_rows_of_a_tsv(read):
+    texts = ['"Hello there', "plain", 'she said bye"']
+    data = "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+    assert list(read(data, "a.tsv").values()) == texts
+
+
+def test_an_array_of_sources_is_no_data(read):
+    with pytest.raises(CorpusError, match="a list of sources"):
+        read(json.dumps(["en/part-0.jsonl", "https://host.example/a.jsonl"]), "a.json")
+    assert len(read(json.dumps(["See a.txt", "https://host.example is down"]), "a.json")) == 2
+
+
+def test_a_workbook_is_told_how_to_be_saved(read):
+    with pytest.raises(CorpusError, match="save its sheet as CSV"):
+        read(b"PK\x03\x04" + bytes(99), "a.xlsx")

@@ -21,6 +21,7 @@ from corpus_cli.core.passes import Pass, Unquote
 from corpus_cli.core.settings import DEFAULT_SUBSET, ReadSettings
 from corpus_cli.core.tables import changed, record_of, rows_of
 from corpus_cli.core.text import documents
+from corpus_cli.core.text.records import WrongField
 
 if TYPE_CHECKING:
     from corpus_cli.core.text.parts import Part
@@ -84,6 +85,9 @@ class Shard:
     def worded(self, error: CorpusError) -> CorpusError:
         """A reader's error. Whichever command met it, the flags that mend it are download's."""
         subset = f" --subset {self.raw.subset}" * (self.raw.subset != DEFAULT_SUBSET)
+        if isinstance(error, WrongField):  # The first shard had the field, so this one may be a stray.
+            stray = ". If it is no data, give the sources without it, or leave it out of its folder with --exclude"
+            error = error.advising((error.fix, stray))
         return error.worded(lambda *flag: f"corpus download{subset} {as_flag(*flag)}")
 
     def documents(

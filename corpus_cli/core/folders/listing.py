@@ -79,6 +79,8 @@ def shards_of(
             f"Each text file of {source} is one document, also those that look like lists of sources or like records "
             f"with no field {read.text_field!r}, such as {some(doubts, 3)}. To leave them out, use --exclude."
         )
+    if note := rules.strays_note(public(source), ((role, paths[index]) for index, role in choice.roles.items())):
+        progress(note)
     files, folder, count = [], public(source), 0
     for run in _runs(members, choice):
         if isinstance(run, list):

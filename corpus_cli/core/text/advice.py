@@ -9,6 +9,11 @@ from corpus_cli.core.text.records import EVERY_FIELD
 MAX_CANDIDATES = 12  # Each is tried on the first records.
 MAX_ADVISED = 4
 MAX_KEYS = 8  # In a dotted name.
+MAX_COLUMNS = 100  # An object of more strings maps ids to texts.
+AS_RECORDS = (
+    "it holds its records in one object, and not in an array, so save it as JSONL, as pandas does with "
+    "to_json(orient='records', lines=True)"
+)
 
 
 def _strings(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, int]]:
@@ -28,6 +33,23 @@ def candidates(records: Iterable[object]) -> list[str]:
         for name, size in _strings(record, ()):
             sizes[name] += size
     return [name for name, _ in sizes.most_common()]
+
+
+def is_whole_table(value: object, depth: int = 0) -> bool:
+    """Whether one object holds many records, but in no array, as pandas writes them unless it is told otherwise.
+
+    A text field would then give one of the records, or the names of the columns, and lose the rest.
+    """
+    if not isinstance(value, dict) or depth == MAX_KEYS:
+        return False
+    inner = list(value.values())
+    if "columns" in value and isinstance(rows := value.get("data"), list) and rows and isinstance(rows[0], list):
+        return True
+    if len(inner) > 1 and all(isinstance(one, dict) and one.keys() == inner[0].keys() for one in inner):
+        return not any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in inner[0].values())
+    if all(isinstance(one, str) for one in inner):
+        return len(inner) > MAX_COLUMNS or (len(inner) > 1 and all(map(str.isdecimal, value)))
+    return any(is_whole_table(one, depth + 1) for one in inner)
 
 
 def can_be_typed(name: str) -> bool:

@@ -83,6 +83,15 @@ def _refuse_list(start: bytes, name: str) -> None:
         raise CorpusError("it is a list of sources, not data", fix, file=name)
 
 
+def _refuse_array_of_sources(start: bytes, name: str) -> None:
+    if re.match(rb'\[\s*"', start):
+        strings = re.findall(r'"((?:[^"\\]|\\.)*+)"', start.decode(errors="replace"))[:LIST_SAMPLE]
+        words = [string.replace("\\/", "/") for string in strings if " " not in string]
+        if 2 * sum(map(source_lines.names_a_source, words)) > len(strings):
+            fix = "to fetch them, write one on each line of a .txt file, and name that"
+            raise CorpusError("it is a list of sources, not data", fix, file=name)
+
+
 def detect(head: bytes, name: str, separator: str | None = None) -> str:
     """The format of decompressed content that begins with `head`."""
     refuse_stand_in(head, name)
@@ -97,10 +106,13 @@ def detect(head: bytes, name: str, separator: str | None = None) -> str:
         return "wet"
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or re.match(rb"([^\0]\0){4}|(\0[^\0]){4}", head):
         raise CorpusError("it is UTF-16", "save it as UTF-8", file=name)
+    if suffix in ("xlsx", "xls", "ods") and head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise CorpusError("it is a workbook", "save its sheet as CSV UTF-8", file=name)
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):
             raise CorpusError(f"it is {kind}", f"corpus reads {_FORMATS}", file=name)
     if json_kind := _json_kind(start.lstrip(b"\0\r\n"), suffix, len(head) >= HEAD_BYTES):
+        _refuse_array_of_sources(start, name)
         return json_kind
     if suffix in ("parquet", "arrow", "tar", "tgz", "wet", "warc"):
         raise CorpusError("it is damaged, or in another format", f"corpus reads {_FORMATS}", file=name)

@@ -176,6 +176,8 @@ class Reader:
         skip = ("mend the file, or have such records skipped with ", Flag("max_bad_fraction"))
         if self._misfits <= self._documents:
             return CorpusError(problem, skip if self._documents else "mend the file", file=name)
+        if self.counts.records == 1 and advice.is_whole_table(self._samples[0]):
+            return WrongField(problem, advice.AS_RECORDS, file=name).among([])
         error = WrongField(problem, skip if self._documents else advice.choose([]), file=name)
         return error.among(advice.candidates(self._samples))
 

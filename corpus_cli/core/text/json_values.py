@@ -158,7 +158,9 @@ def wrapping(stream: BinaryIO, head: bytes, request: Request, by_lines: bool) ->
     except CorpusError as error:  # Any other fault is left to the reader of records, which knows its place.
         if scanner.is_oversize:
             large = WrongField(error.problem, error.fix, file=error.file, place=error.place)
-            raise large.among(advice.candidates([_closed(head)])) from None
+            if advice.is_whole_table(start := _closed(head)):
+                raise large.among([], advice.AS_RECORDS) from None
+            raise large.among(advice.candidates([start])) from None
     return ()
 
 

@@ -76,6 +76,13 @@ def _header_index(rows: list[Row], field: str) -> int:
     return max(named, key=lambda i: min(widths[i], usual), default=full)
 
 
+def _quotes_join_rows(sample: list[str]) -> bool:
+    """Whether each line of a TSV is a whole row, and stray quotes would make one cell of several."""
+    lines = [line for line in sample if line.strip("\r\n")]
+    tabs = {line.count("\t") for line in lines}
+    return len(tabs) == 1 and 0 not in tabs and sum(1 for _ in csv.reader(lines, delimiter="\t")) < len(lines)
+
+
 def _try(sample: list[str], delimiter: str, field: str) -> tuple[tuple[bool, float, int], _Layout]:
     """The layout that this delimiter gives, and how well it fits."""
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
@@ -84,6 +91,7 @@ def _try(sample: list[str], delimiter: str, field: str) -> tuple[tuple[bool, flo
             list(csv.reader(sample, **dialect))
         except csv.Error as error:
             dialect |= {} if "end of data" in str(error) else {"quoting": csv.QUOTE_NONE}
+        dialect |= {"quoting": csv.QUOTE_NONE} if _quotes_join_rows(sample) else {}
     rows = list(csv.reader(sample, delimiter=delimiter, quoting=dialect.get("quoting", csv.QUOTE_MINIMAL)))
     if not any(map(_width, rows)):
         return (False, 1, 0), _Layout(dialect, [], 0)
@@ -138,6 +146,7 @@ def _rows(lines: Iterable[str], watch: _Lines, dialect: dict, offset: int, reque
         if "end of data" in str(error):
             raise request.truncated(f"a quoted cell that opens in the row at {watch.place}") from None
         fix = "put a cell that holds a quote between quotes, and double each quote inside it"
+        fix += """ (Spark does with option("escape", '"'))"""
         raise CorpusError("a quote is out of place", fix, file=request.name, place=watch.place) from None
 
 

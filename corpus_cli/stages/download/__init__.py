@@ -33,6 +33,7 @@ from corpus_cli.stages.download.taking import Taken, Wanted, take
 from corpus_cli.stages.runners import HEX, Run, Runner
 
 MAX_FAILURES_SHOWN = 50
+MAX_NOTES_SHOWN = 5  # On what archives hold.
 
 
 class Downloaded(NamedTuple):
@@ -189,6 +190,8 @@ def _download(
     taken = {result.shard.name: result for result in results if isinstance(result, Taken)}
     if empty := [shard.source for shard, *_ in taken.values() if not shard.raw_bytes and not shard.origin]:
         progress(f"These shards are empty: {some(empty)}.")
+    for told in [one.note for one in taken.values() if one.note][:MAX_NOTES_SHOWN]:
+        progress(told)
     left_out = _left_out(workspace, order, lists, list(taken.values()), progress)
     totals = {
         name: (sum(row.files for row in rows) or None, rows_sha256(name, rows)) for name, rows in left_out.items()
