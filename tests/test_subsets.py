@@ -130,6 +130,18 @@ def test_exports_go_by_subset(folder, workspace):
         export(workspace, "jsonl", folder / "out", subset="wbe")
 
 
+def test_one_subset_is_not_exported_beside_its_earlier_copy(folder, workspace):
+    export(workspace, "jsonl", folder / "out")
+    with pytest.raises(CorpusError, match=r"web/part-00000.* would pass"):
+        export(workspace, "jsonl", folder / "out", subset="web")
+
+
+def test_status_names_the_subset_whose_download_is_to_be_finished(folder, workspace):
+    with pytest.raises(CorpusError, match="no field"):
+        download(workspace, DownloadSettings((folder / "books",), ReadSettings("body"), subset="books"))
+    assert "corpus download SOURCE... --subset books" in repr(status(workspace))
+
+
 def test_a_later_shards_error_advises_the_flag_for_its_subset(folder, workspace):
     (folder / "code/z.jsonl").write_bytes(jsonl(BOOKS))
     download(workspace, DownloadSettings((folder / "code",), ReadSettings("content"), subset="source"))

@@ -5,6 +5,8 @@ from msgspec import Struct
 from corpus_cli.core import ledger
 from corpus_cli.core.chain import CURRENT, OFF, STAGES, STALE
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.settings import DEFAULT_SUBSET
+from corpus_cli.core.unfinished import unfinished_downloads
 from corpus_cli.core.workspace import Workspace
 
 
@@ -39,5 +41,7 @@ def status(workspace: Workspace) -> Status:
     waiting = next((kind for kind, state in chain.states.items() if state not in (CURRENT, OFF)), None)
     # Without its sources, `download` would go back to those of the last download that finished.
     following = f"corpus {waiting.stage}{' SOURCE...' * (waiting is STAGES[0])}" if waiting else None
+    if following and (subset := next(iter(unfinished_downloads(workspace.root)), DEFAULT_SUBSET)) != DEFAULT_SUBSET:
+        following += f" --subset {subset}"
     lines = ledger.shard_ledgers(chain)
     return Status(stages, ledger.total(shard_lines for _, shard_lines in lines), following, ledger.by_subset(lines))

@@ -58,7 +58,8 @@ def _export_records(
 def _folders(out: Path, subsets: list[str], suffix: str) -> dict[str, Path]:
     """Where each subset goes. A reader that searches `out` must not meet an export of other subsets there."""
     folders = {name: out / name if len(subsets) > 1 else out for name in subsets}
-    found = [*out.glob(f"*{suffix}"), *out.glob(f"*/*{suffix}")] if len(subsets) > 1 else []
+    is_by_subset = len(subsets) > 1 or any((out / subsets[0]).glob(f"*{suffix}"))  # Now, or in an earlier export.
+    found = [*out.glob(f"*{suffix}"), *out.glob(f"*/*{suffix}")] if is_by_subset else []
     if strays := sorted(str(path.relative_to(out)) for path in found if path.parent not in folders.values()):
         raise CorpusError(
             f"{out} holds {some(strays)}, which would pass for part of this export", "use an empty folder"
