@@ -286,12 +286,28 @@ def test_verify_sees_any_change_to_the_list_of_what_is_left_out(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [None, zip_of])
-@pytest.mark.parametrize("stray", [{"requirements.txt": "numpy"}, {"job.log": "INFO done\n" * 999}])
+@pytest.mark.parametrize(
+    "stray",
+    [
+        {"requirements.txt": "numpy"},
+        {"job.log": "INFO done\n" * 999},
+        {"b.jsonl.part": jsonl("xy")},
+        {"LICENSE-MIT": "Permission is granted. " * 99},
+        {"links.txt": "https://host.example/a.jsonl\n" * 99},
+    ],
+)
 def test_no_likely_stray_becomes_a_document_in_silence(tmp_path, pack, stray):
     files = {"a.jsonl": jsonl(TEXTS)} | stray
     source = write(tmp_path, {"in.zip": pack(files)}) / "in.zip" if pack else write(tmp_path / "in", files)
     download(Workspace(tmp_path / "w"), DownloadSettings((str(source),)), progress=(told := []).append)
     assert [note for note in told if f"{next(iter(stray))!r}. To leave them out" in str(note)]
+
+
+@pytest.mark.parametrize(("separator", "is_noted"), [("lines", True), ("blank_line", True), ("line", False)])
+def test_a_misspelt_separator_is_noted(tmp_path, separator, is_noted):
+    settings = DownloadSettings((str(write(tmp_path / "in", {"a.txt": "x\ny"})),), ReadSettings(separator=separator))
+    download(Workspace(tmp_path / "w"), settings, progress=(told := []).append)
+    assert ("split at the word" in str(told)) == is_noted
 
 
 def test_a_stray_table_among_shards_is_told_how_to_be_left_out(tmp_path):

@@ -5,16 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from corpus_cli.core.errors import CorpusError, Flag, some
-from corpus_cli.core.folders import contents, packs, rules
+from corpus_cli.core.errors import CorpusError, Flag
+from corpus_cli.core.folders import contents, doubts, packs, rules
 from corpus_cli.core.folders.rules import LeaveOut
 from corpus_cli.core.net.remote import Member, SourceFile
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.origin import DOCUMENT, SHARD, Origin
-from corpus_cli.core.settings import KIB, ReadSettings
+from corpus_cli.core.settings import ReadSettings
 from corpus_cli.core.tasks import Progress
-
-DOUBT_SAMPLE = 256
 
 
 def as_file(root: str, member: Member) -> SourceFile:
@@ -48,17 +46,12 @@ def _runs(members: Sequence[Member], choice: rules.Choice) -> Iterator[Member | 
         yield run
 
 
-def _doubts(paths: list[str], head: rules.HeadOf, choice: rules.Choice, read: ReadSettings) -> list[str]:
-    """Of a sample of the documents, those that look like data with another text field, or like lists of sources."""
+def _doubtful(paths: list[str], head: rules.HeadOf, choice: rules.Choice, read: ReadSettings) -> list[str]:
     documents = [index for index, role in choice.roles.items() if role == DOCUMENT]
-    doubts = []
-    for index in documents[:: 1 + len(documents) // DOUBT_SAMPLE]:
-        suffix = contents.suffix_of(paths[index])
-        if suffix in ("txt", "jsonl", "ndjson") and (start := head(index)):
-            is_other_data = len(contents.json_lines(start)) > 1 and not contents.opens_with_records(start, read)
-            if is_other_data or contents.is_list(start[: 4 * KIB]):
-                doubts.append(repr(paths[index]))
-    return doubts
+    sample = [
+        index for index in documents[:: 1 + len(documents) // doubts.SAMPLE] if doubts.may_be_doubtful(paths[index])
+    ]
+    return [paths[index] for index in sample if doubts.is_doubtful(head(index) or b"", read)]
 
 
 def shards_of(
@@ -74,12 +67,8 @@ def shards_of(
     choice = rules.choose(paths, sizes, read, None if scheme_of(source) else head, leave_out)
     for index in choice.roles:
         check_name(root, paths[index])
-    if not scheme_of(source) and (doubts := _doubts(paths, head, choice, read)):
-        progress(
-            f"Each text file of {source} is one document, also those that look like lists of sources or like records "
-            f"with no field {read.text_field!r}, such as {some(doubts, 3)}. To leave them out, use --exclude."
-        )
-    if note := rules.strays_note(public(source), ((role, paths[index]) for index, role in choice.roles.items())):
+    doubtful = [] if scheme_of(source) else _doubtful(paths, head, choice, read)
+    for note in doubts.notes(public(source), [(role, paths[i]) for i, role in choice.roles.items()], doubtful, read):
         progress(note)
     files, folder, count = [], public(source), 0
     for run in _runs(members, choice):

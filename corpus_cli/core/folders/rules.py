@@ -9,11 +9,10 @@ Names decide where they can. First bytes are read only of as many files as it ta
 
 import heapq
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from corpus_cli.core.errors import some
 from corpus_cli.core.folders import contents
 from corpus_cli.core.folders.contents import ARCHIVE, BINARY, DATA, REASONS, TEXT, content_of, suffix_of
 from corpus_cli.core.origin import DOCUMENT, RECORD, SHARD
@@ -28,7 +27,6 @@ LARGEST_SEEN = 256  # Files without a data file's name whose first bytes count t
 _JOB_FILE = re.compile(
     r"(?:^|/)(?:_(?:spark_metadata|delta_log|temporary|logs)/|_(?:(?:common_)?metadata|(?:started|committed)_\w+)$)"
 )
-_LOG = re.compile(r"\.(?:log|out|err)(?:\.\d+)?(?:\.gz)?$|(?:^|/)std(?:out|err)$")
 _SAVED_DATASET_FILE = re.compile(r"state\.json|cache-[0-9a-f]+(?:_\d+_of_\d+)?\.arrow")
 LeaveOut = Callable[[str, str], object]  # Is told a path and the reason.
 HeadOf = Callable[[int], bytes | None]
@@ -172,20 +170,6 @@ class _Folder:
             return None, reason
         self.loose += content == TEXT and len(contents.json_lines(head or b"")) < 2
         return DOCUMENT, ""
-
-
-def strays_note(source: str, files: Iterable[tuple[str, str]]) -> str | None:
-    """Of these roles and paths, names the documents that may well be about the data: logs, and text beside shards."""
-    documents, has_shards = [], False
-    for role, path in files:
-        if role == DOCUMENT:
-            documents.append(path)
-        has_shards |= role != DOCUMENT
-    if not (strays := documents if has_shards else list(filter(_LOG.search, documents))):
-        return None
-    what = "text files beside its shards" if has_shards else "files that are named like logs"
-    names = some([repr(path) for path in strays], 3)
-    return f"Taken from {source} as documents: {what}, {names}. To leave them out, use --exclude."
 
 
 def choose(

@@ -190,7 +190,7 @@ def _download(
     taken = {result.shard.name: result for result in results if isinstance(result, Taken)}
     if empty := [shard.source for shard, *_ in taken.values() if not shard.raw_bytes and not shard.origin]:
         progress(f"These shards are empty: {some(empty)}.")
-    for told in [one.note for one in taken.values() if one.note][:MAX_NOTES_SHOWN]:
+    for told in [told for one in taken.values() for told in one.notes][:MAX_NOTES_SHOWN]:
         progress(told)
     left_out = _left_out(workspace, order, lists, list(taken.values()), progress)
     totals = {

@@ -1,5 +1,6 @@
 """Which files a subset's download takes: those of its sources, of the lock, or of the last download."""
 
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from corpus_cli.core.net.sources import Selection, resolve
 from corpus_cli.core.settings import DEFAULT_SUBSET, DownloadSettings, require
 from corpus_cli.core.tasks import Progress, silent
 from corpus_cli.core.workspace import Workspace
+
+_MISSPELT = re.compile(r"(?:(?:new|blank|empty)[-_ ]?)?lines?|blank|paragraphs?", re.IGNORECASE)
 
 
 class Listed(NamedTuple):
@@ -116,6 +119,8 @@ def list_subset(
         for shard in (lock.shards if lock else last.shards if last else [])
         if shard.subset == settings.subset
     ]
+    if (word := read.separator) not in ("line", "blank-line") and _MISSPELT.fullmatch(word or ""):
+        progress(f"Plain text is split at the word {word!r}. For line breaks, give --separator line or blank-line.")
     lister = _Lister(workspace, settings, pinned, progress)
     if settings.sources:
         entries = read_entries(settings.sources, settings.network, settings.base_url, read.separator, progress)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
-from corpus_cli.core.folders import archives, contents, members, rules, webdataset
+from corpus_cli.core.folders import archives, contents, doubts, members, webdataset
 from corpus_cli.core.folders.left_out import LeftOut
 from corpus_cli.core.origin import AS_FOLDER, AS_SAMPLES, AS_TEXT, DOCUMENT
 from corpus_cli.core.receipts import cached
@@ -24,7 +24,7 @@ class Survey(Struct, frozen=True):
     reading: str = ""
     left_out: list[LeftOut] = []
     key: str = ""
-    note: str | None = None
+    notes: list[str] = []
 
 
 def _survey_archive(file: BinaryIO, head: bytes, request: Request, key: str) -> Survey:
@@ -37,13 +37,18 @@ def _survey_archive(file: BinaryIO, head: bytes, request: Request, key: str) -> 
 
     is_folder = archives.is_folder(file, head, request, leave_out)
     if is_folder and request.reading in (None, AS_FOLDER):
-        files = [(role, path) for role, path, _ in archives.files_in(file, request, leave_out)]
+        files, doubtful, seen = [], [], 0
+        for role, path, content in archives.files_in(file, request, leave_out):
+            files.append((role, path))
+            if role == DOCUMENT and seen < doubts.SAMPLE and doubts.may_be_doubtful(path):
+                seen += 1
+                doubtful += [path] * doubts.is_doubtful(contents.head_of(content) or b"", request.settings)
         if not files:
             raise CorpusError("it holds no data files", "check it, and any --include or --exclude", file=request.name)
-        reading, note = AS_FOLDER, rules.strays_note(request.name, files)
+        reading, notes = AS_FOLDER, doubts.notes(request.name, files, doubtful, request.settings)
     else:
-        reading, note = AS_SAMPLES if request.settings.include or request.settings.exclude else "", None
-    return Survey(reading, [LeftOut(request.name, *row, count) for row, count in sorted(rows.items())], key, note)
+        reading, notes = AS_SAMPLES if request.settings.include or request.settings.exclude else "", []
+    return Survey(reading, [LeftOut(request.name, *row, count) for row, count in sorted(rows.items())], key, notes)
 
 
 def survey(path: Path, sha256: str, request: Request) -> Survey:

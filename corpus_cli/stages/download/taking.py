@@ -40,7 +40,7 @@ class Taken(NamedTuple):
     shard: RawShard
     fetched: int  # The bytes that crossed the network for it.
     left_out: list[LeftOut]
-    note: str | None
+    notes: list[str]
 
 
 class _Packed(Struct, frozen=True):
@@ -153,4 +153,4 @@ def take(workspace: Workspace, wanted: Wanted) -> Taken | str:
     advance(0 if fetched or file.members else size)
     path = workspace.relative(destination)
     shard = RawShard(name, file.source, path, sha256, size, file.origin, reading, subset=settings.subset)
-    return Taken(shard, fetched, left_out + found.left_out, found.note)
+    return Taken(shard, fetched, left_out + found.left_out, found.notes)
