@@ -21,6 +21,12 @@ TEXTS = prose(1, 30)
 COMMANDS = get_command(app).commands
 
 
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    """This process has threads, so each step's workers would start anew and import everything."""
+    monkeypatch.setattr("corpus_cli.executors.local.usable_cores", lambda: 1)
+
+
 def run(line, status=0):
     done = CliRunner().invoke(app, line.split() if isinstance(line, str) else line, catch_exceptions=False)
     assert done.exit_code == status, done.output
