@@ -1,9 +1,13 @@
+import signal
 from contextlib import suppress
 
 import pytest
 from huggingface_hub import snapshot_download
 
 from tests.servers.hub import Hub
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -161,7 +161,7 @@ def move_the_ids(data):
         ("blocks/*/receipt.json", lambda data: data[:50]),
         ("blocks/*/receipt.json", move_the_ids),
         ("blocks/*/footer", lambda data: flip(data, 100)),
-        ("listings/*.json", lambda data: b""),
+        ("listings/*.json", lambda data: data[: len(data) // 2]),
     ],
     ids=["id", "index", "cut", "receipt", "layout", "footer", "listing"],
 )

@@ -101,9 +101,10 @@ def test_a_set_counts_by_its_content_and_not_its_folder(tmp_path):
     assert judge(workspace, decontaminate=(shutil.copy(path, tmp_path / "source"),)).manifest.sha256 == before
     judge(workspace, decontaminate=(str(path),))
     path.write_bytes(jsonl(QUESTIONS[1:]))
-    for action in (lambda: report(workspace), lambda: restore(workspace, ["0:1"])):
-        with pytest.raises(CorpusError, match=r"e\.jsonl has changed since the last dedup"):
-            action()
+    with pytest.raises(CorpusError, match=r"e\.jsonl has changed since the last dedup"):
+        report(workspace)
+    restore(workspace, ["0:1"])  # It amends the verdicts, and does not read the set.
+    assert items(workspace) == {}
     judge(workspace, decontaminate=(str(path),))
     assert items(workspace) == {"2": "e.jsonl:1", "3": "e.jsonl:2"}
 
@@ -132,7 +133,7 @@ def test_items_too_short_to_match_are_counted_aloud(tmp_path):
         ("e.jsonl", b'{"q": "too short"}\n', "no item of 13 words"),
         ("e.jsonl", LINES.encode() * 100 + b"{oops}\n", "record 301: not valid JSON"),
         ("e.txt", b"caf\xe9 " * 20, "not valid UTF-8"),
-        ("e.csv", b"question,answer\n", "convert it"),
+        ("e.csv", b"question,answer\n", "no item of 13 words"),
     ],
     ids=range(7),
 )

@@ -149,6 +149,11 @@ def test_a_later_shards_error_advises_the_flag_for_its_subset(folder, workspace)
         dedup(workspace)
 
 
+def test_two_subsets_cannot_differ_only_in_case(folder, workspace):
+    with pytest.raises(CorpusError, match="differ only in case"):
+        download(workspace, DownloadSettings((folder / "books",), subset="Web"))
+
+
 @pytest.mark.parametrize("name", ["", "..", "a/b", "a b", "-x"])
 def test_a_subsets_name_is_safe_as_a_folders(name):
     with pytest.raises(CorpusError, match="cannot be called"):

@@ -172,6 +172,7 @@ def _download(
     progress: Progress,
 ) -> Downloaded:
     """Make the workspace hold the subsets in `order`. Those that have no settings here stay as they are."""
+    require(len(set(map(str.lower, order))) == len(order), f"two of {some(order, 20)} differ only in case; rename one")
     last = workspace.last(DownloadManifest)
     lists = {settings.subset: list_subset(workspace, settings, last, progress) for settings in subsets}
     waiting = unfinished_downloads(workspace.root)
