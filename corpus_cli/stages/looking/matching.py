@@ -1,5 +1,6 @@
 """Search texts for a phrase or a regular expression, in time that is linear in their length."""
 
+import heapq
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -133,9 +134,13 @@ def search(shard: Shard, patterns: list[Pattern]) -> Iterator[np.ndarray]:
     # so its counts are not those of other passes.
     edited, matches = _edited(shard, patterns)
     sieve = next((_sieve(each.text) for each in patterns if not (each.is_regex or each.ignore_case)), None)
-    for batch in replace(shard, edits=None, counts=None).documents(unquote=sieve):
-        found, numbers = _matching(batch, patterns), np.array(batch.numbers)
-        yield np.union1d(found[~among(found, edited)], numbers[among(numbers, matches)]) if len(edited) else found
+    if len(matches):
+        matches = matches[~among(matches, np.fromiter(shard.gone(), np.int64))]
+    unedited = replace(shard, edits=None, counts=None, removed=tuple(heapq.merge(shard.removed, edited.tolist())))
+    for batch in unedited.documents(unquote=sieve):
+        passed, matches = np.split(matches, [matches.searchsorted(batch.numbers[-1])])
+        yield np.sort(np.append(_matching(batch, patterns), passed))
+    yield matches
 
 
 def excerpt(text: str, patterns: list[Pattern]) -> str:
