@@ -5,7 +5,10 @@ BENCH = $(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
 OLDEST_TOKENIZERS := build/tokenizers-0.21
 TRANSFORMERS := build/transformers-5.27
 
-.PHONY: setup demo test bench bench-peers check-exports
+SIDE_CHECKS := on-old-tokenizers on-oldest-tokenizers with-bounds-checks types with-transformers
+SIDE_PYTEST = $(BIN)/pytest --quiet -p no:cacheprovider
+
+.PHONY: setup demo test bench bench-peers check-exports $(SIDE_CHECKS)
 
 setup: .venv/.installed
 
@@ -45,12 +48,24 @@ demo: .venv/.installed
 test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS) $(TRANSFORMERS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	PYTHONPATH=$(abspath $(OLD_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
-	PYTHONPATH=$(abspath $(OLDEST_TOKENIZERS)) $(BIN)/pytest --quiet -n 2 -m tokenizers
-	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest --quiet -m transformers
+	$(MAKE) --no-print-directory --jobs 2 --output-sync $(SIDE_CHECKS)
 	$(BIN)/pytest --quiet -n 2 --dist worksteal
-	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --quiet -n 2 -m kernels
+
+# Each takes one core, so `make test` runs two at a time.
+on-old-tokenizers:
+	PYTHONPATH=$(abspath $(OLD_TOKENIZERS)) $(SIDE_PYTEST) -m tokenizers
+
+on-oldest-tokenizers:
+	PYTHONPATH=$(abspath $(OLDEST_TOKENIZERS)) $(SIDE_PYTEST) -m tokenizers
+
+with-bounds-checks:
+	NUMBA_BOUNDSCHECK=1 $(SIDE_PYTEST) -m kernels
+
+types:
+	$(BIN)/mypy
+
+with-transformers:
+	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(SIDE_PYTEST) -m transformers
 
 bench: .venv/.developing $(OLD_TOKENIZERS)
 	$(BENCH)

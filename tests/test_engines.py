@@ -53,7 +53,8 @@ def test_a_mismatch_on_a_probe_or_in_a_shard_stops_the_work(tmp_path, monkeypatc
 
     monkeypatch.setattr(gigatoken, "Tokenizer", SimpleNamespace(from_json=faulty))
     shards = [prose(0, 5), prose(1, 400, (3, 5)) + [f"MARK {text}" for text in prose(2, 400, (3, 5))]]
-    with pytest.raises(CorpusError, match=f"different ids for {blamed}.*use --engine tokenizers"):
+    fix = {"tokenize": "--engine tokenizers", "loader": "engine='tokenizers'"}[place]
+    with pytest.raises(CorpusError, match=f"different ids for {blamed}.*use {fix}"):
         if place == "tokenize":
             prepare(tmp_path, shards, tokenizer=small_bpe, engine="gigatoken")
         else:

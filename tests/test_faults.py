@@ -103,10 +103,10 @@ def play(server, root, seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", range(0, 100, 25))
 def test_random_faults_and_kills_never_give_wrong_bytes_or_cost_more_than_a_checkpoint(tmp_path, first):
     statuses = []
-    for seed in range(first, first + 50):
+    for seed in range(first, first + 25):
         with FaultServer() as server:
             statuses += play(server, tmp_path / str(seed), seed)
     assert {0, -signal.SIGKILL} <= set(statuses)

@@ -217,8 +217,8 @@ class Blocks:
         request = Request(block.file.source, self._read, origin=block.file.origin, reading=block.file.reading)
         reader = documents.Reader(request)
         try:
-            encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.name)
             with self._explained(), token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:
+                encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.name)
                 for numbers, texts, *_ in self._batches(block, reader, raw, grow):
                     writer.add(encode(texts, numbers), list(numbers))
                 file = writer.finish("tokens.h5")

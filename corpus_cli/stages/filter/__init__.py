@@ -24,15 +24,6 @@ class Filtered(NamedTuple):
     reasons: dict[str, int]  # How many documents each rule removed, less those that were restored. The largest first.
 
 
-def _reasons(chain: Chain, manifest: FilterManifest) -> dict[str, int]:
-    reasons: Counter[str] = Counter()
-    for shard, entry in zip(shards_after(chain, [chain.held(DownloadManifest), manifest], True), manifest.shards):
-        reasons.update(entry.reasons)
-        if restored := set(shard.restored):
-            reasons.subtract(row.reason for row in read_tombstones(shard) if row.record in restored)
-    return dict((+reasons).most_common())
-
-
 def filter(
     workspace: Workspace,
     settings: FilterSettings | Filters | None = None,
@@ -58,6 +49,7 @@ def filter(
         The `manifest`, `shards_measured` (how many had to be read), and `reasons` (each rule's removals).
     """
     from corpus_cli.stages.filter.running import run_filters
+    from corpus_cli.stages.filter.tombstones import net_reasons
 
     with workspace.continuing() as chain:
         chain.held(DownloadManifest).check_subset(subset)
@@ -70,7 +62,7 @@ def filter(
         if not filters.each:
             raise UsageError("there is no filter yet", "name a step, as in `corpus filter --rules fineweb`")
         manifest, measured = run_filters(workspace, chain, filters, executor, progress)
-        return Filtered(manifest, measured, _reasons(chain, manifest))
+        return Filtered(manifest, measured, net_reasons(chain, manifest))
 
 
 def last_filters(workspace: Workspace) -> Filters:
