@@ -3,7 +3,6 @@
 The steps import pyarrow and their models, so they are imported only once there is a filter to run.
 """
 
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +10,8 @@ from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.filter_settings import Filters, FilterSettings
 from corpus_cli.core.manifest import DownloadManifest, FilterManifest
-from corpus_cli.core.shards import shards_after
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.filter.tombstones import read_tombstones
 from corpus_cli.stages.runners import HEX, Run, Runner, others
 
 
