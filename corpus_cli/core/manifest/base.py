@@ -90,13 +90,21 @@ class Table(NamedTuple):
 
 
 class Layout(Record, frozen=True):
-    """Where the three arrays lie in an HDF5 file, and the hash of every byte of it that is not an id."""
+    """Where the arrays lie in an HDF5 file, and the hash of every byte of it that is not an id."""
 
     file_bytes: int
     tokens: int
     offsets: int
     records: int
     sha256: str
+    mask: int | None = None
+
+
+class Mask(Record, frozen=True):
+    """The ids of a token file that are not trained: in how many ranges they lie, and how many they are."""
+
+    ranges: int
+    tokens: int
 
 
 class TokenFile(Record, frozen=True):
@@ -106,6 +114,7 @@ class TokenFile(Record, frozen=True):
     sha256: str
     index_sha256: str
     layout: Layout
+    mask: Mask | None = None  # Only in a file that holds a conversation. `index_sha256` covers its ranges.
 
 
 class Vocabulary(Record, frozen=True):

@@ -47,8 +47,13 @@ class TokenizeManifest(Manifest, frozen=True, kw_only=True):
         return sum(file.token_count for shard in self.shards for file in shard.files)
 
     @property
+    def has_masks(self) -> bool:
+        return any(file.mask for shard in self.shards for file in shard.files)
+
+    @property
     def needs_version(self) -> int:
-        return 2 if self.overrides or any(shard.subset != DEFAULT_SUBSET for shard in self.shards) else 1
+        has_subsets = any(shard.subset != DEFAULT_SUBSET for shard in self.shards)
+        return 2 if self.overrides or has_subsets or self.has_masks else 1
 
     def vouched(self) -> list[Vouched]:
         files = [(file, self.vocabulary) for shard in self.shards for file in shard.files]
