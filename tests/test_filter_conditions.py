@@ -11,7 +11,7 @@ import zstandard
 
 from corpus_cli import CorpusError, DownloadSettings, FilterSettings, Workspace, download, export, filter, read_recipe
 from corpus_cli.core.filter_settings import Filters
-from corpus_cli.stages.filter import column_types
+from corpus_cli.core.query import column_types
 from tests.support import corpus
 from tests.test_filter import downloaded, records
 

@@ -24,6 +24,7 @@ import zstandard
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.filter_settings import FilterSettings
+from corpus_cli.core.query import spooling
 from corpus_cli.core.settings import DedupSettings, DownloadSettings, ReadSettings, TokenizeSettings
 from corpus_cli.core.shards import current_shards
 from corpus_cli.core.tasks import SERIAL, Step, silent
@@ -34,7 +35,7 @@ from corpus_cli.stages import offers, parts, shard_tasks
 from corpus_cli.stages.dedup import dedup
 from corpus_cli.stages.dedup.signatures import Signing
 from corpus_cli.stages.download import download
-from corpus_cli.stages.filter import filter, spooling
+from corpus_cli.stages.filter import filter
 from corpus_cli.stages.prune import prune
 from corpus_cli.stages.tokenize import _Tokenizing, tokenize
 from tests.support import jsonl, prose, stored_documents

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import atomic_file
+from corpus_cli.core.query.arrow_types import MAX_COLUMNS, Types, json_texts, merge_types, type_of, write_parquet
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.text.records import Fields
-from corpus_cli.stages.arrow_types import MAX_COLUMNS, Types, json_texts, merge_types, type_of, write_parquet
 from corpus_cli.stages.export.records import records_of
 
 ROW_GROUP_BYTES = 64 * MIB

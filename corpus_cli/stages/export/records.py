@@ -20,8 +20,8 @@ def measure_schema(shards: list[Shard], progress: Progress) -> "pa.Schema":
     """The measures of these shards. Each has the `name` that it gets in every record as its metadata."""
     import pyarrow as pa
 
-    from corpus_cli.stages.filter import view
-    from corpus_cli.stages.filter.columns import SHADOWED
+    from corpus_cli.core.query import view
+    from corpus_cli.core.query.columns import SHADOWED
 
     measures, columns = stored(shards, view.measure_schema), stored(shards, view.stored_schema).names
     taken = {name.lower().removeprefix(SHADOWED) for name in columns if name not in measures.names}

@@ -16,12 +16,13 @@ import pyarrow.compute as pc
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import Stored
 from corpus_cli.core.net.urls import public
+from corpus_cli.core.query import view
+from corpus_cli.core.query.sql import Evaluator, evaluator
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import stored_file
 from corpus_cli.core.tasks import advance
-from corpus_cli.stages.filter import urls, view
+from corpus_cli.stages.filter import urls
 from corpus_cli.stages.filter.rules.table import Rule
-from corpus_cli.stages.filter.sql import Evaluator, evaluator
 from corpus_cli.stages.filter.steps import Judging
 from corpus_cli.stages.filter.tombstones import cell, one_line
 

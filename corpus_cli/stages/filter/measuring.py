@@ -19,16 +19,17 @@ from corpus_cli.core.manifest import Counts, Stored
 from corpus_cli.core.manifest.filter import Edits
 from corpus_cli.core.memory import room_for
 from corpus_cli.core.passes import Documents
+from corpus_cli.core.query import columns
+from corpus_cli.core.query.columns import GIVEN, Columns, Spool, field_columns
+from corpus_cli.core.query.spooling import dumped, loaded
 from corpus_cli.core.shards import READER_VERSION, Shard
 from corpus_cli.core.tables import StoredWriter, intact, skip_writer, stored_file
 from corpus_cli.core.text import utf8
 from corpus_cli.core.text.records import Fields, Utf8
-from corpus_cli.stages.filter import columns, pii, user_code
+from corpus_cli.stages.filter import pii, user_code
 from corpus_cli.stages.filter.classifiers import classify
-from corpus_cli.stages.filter.columns import GIVEN, Columns, Spool, field_columns
 from corpus_cli.stages.filter.language import identify
 from corpus_cli.stages.filter.rules import measure as rules
-from corpus_cli.stages.filter.spooling import dumped, loaded
 from corpus_cli.stages.filter.steps import Reading
 from corpus_cli.stages.filter.urls import domain_of
 from corpus_cli.stages.parts import Parts

@@ -13,16 +13,17 @@ from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import read_range, sha256_of
 from corpus_cli.core.filter_settings import Filters, FilterSettings, SubsetFilter
 from corpus_cli.core.manifest import DownloadManifest, FilteredShard, FilterManifest, Slice, Stored
+from corpus_cli.core.query import view
+from corpus_cli.core.query.columns import SHADOWED
+from corpus_cli.core.query.sql import Expression, evaluator
 from corpus_cli.core.receipts import cached
 from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tables import StoredWriter, changed, stored_file, write_skipped
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, ticker
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.filter import urls, view
-from corpus_cli.stages.filter.columns import SHADOWED
+from corpus_cli.stages.filter import urls
 from corpus_cli.stages.filter.judging import Judge, Verdicts, index_path
 from corpus_cli.stages.filter.measuring import Measure
-from corpus_cli.stages.filter.sql import Expression, evaluator
 from corpus_cli.stages.filter.steps import Steps, steps_of
 from corpus_cli.stages.filter.tombstones import HEADER
 from corpus_cli.stages.shard_tasks import run_on_shards

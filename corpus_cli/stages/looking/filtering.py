@@ -15,14 +15,15 @@ from corpus_cli.core.files import sha256_of
 from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.manifest import FilterManifest
 from corpus_cli.core.passes import Documents
+from corpus_cli.core.query import view
+from corpus_cli.core.query.sql import parse
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.text import utf8
-from corpus_cli.stages.filter import pii, urls, view
+from corpus_cli.stages.filter import pii, urls
 from corpus_cli.stages.filter.judging import Judge
 from corpus_cli.stages.filter.measuring import measure_batch
 from corpus_cli.stages.filter.rules.measure import cuts
 from corpus_cli.stages.filter.rules.table import Chosen, Rule, choose
-from corpus_cli.stages.filter.sql import parse
 from corpus_cli.stages.filter.steps import Judging, Reading
 from corpus_cli.stages.looking.answers import Cut, Failure, Masked
 from corpus_cli.stages.looking.selection import check_measures, stored

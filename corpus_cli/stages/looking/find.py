@@ -189,7 +189,7 @@ def find(
     chain = workspace.chain()
     shards, selection = shards_of(chain, subset), None
     if where is not None:
-        from corpus_cli.stages.filter.sql import parse
+        from corpus_cli.core.query.sql import parse
 
         shards, selection = select(workspace, shards, removed, {"where": parse(where, "where")}, executor, progress)
     signing = None if patterns or selection else signing_of(chain)

@@ -38,7 +38,7 @@ def _holders(column: str, wanted: set[str], shard: Shard) -> list[tuple[str, int
     """The value and record of each document whose `url` or `path` is wanted. Stored measures spare reading it."""
     import pyarrow as pa
 
-    from corpus_cli.stages.filter import view
+    from corpus_cli.core.query import view
     from corpus_cli.stages.filter.measuring import url_of
     from corpus_cli.stages.looking.selection import check_measures
 

@@ -26,8 +26,8 @@ from corpus_cli.stages.filter.tombstones import read_tombstones
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from corpus_cli.core.query.sql import Expression
     from corpus_cli.stages.dedup.signatures import Signing
-    from corpus_cli.stages.filter.sql import Expression
 
 BY_HAND = "removed_by_hand"
 
@@ -73,7 +73,7 @@ def all_records(shard: Shard, signing: "Signing | None") -> np.ndarray:
     if shard.measures:
         import pyarrow as pa
 
-        from corpus_cli.stages.filter import view
+        from corpus_cli.core.query import view
 
         check_measures(shard)
         return joined([table["record"].to_numpy() for table in view.tables(shard, pa.schema([]))])
@@ -100,8 +100,8 @@ class Selection:
         """`record` and the schema's columns, for the chosen documents of a measured shard, in order."""
         import pyarrow as pa
 
-        from corpus_cli.stages.filter import view
-        from corpus_cli.stages.filter.sql import evaluator
+        from corpus_cli.core.query import view
+        from corpus_cli.core.query.sql import evaluator
 
         check_measures(shard)
         gone = removals(shard)
@@ -156,7 +156,7 @@ def select(
     """The shards with their measures, and a selection that has `bytes` and the columns of these flags' expressions."""
     import pyarrow as pa
 
-    from corpus_cli.stages.filter import view
+    from corpus_cli.core.query import view
     from corpus_cli.stages.filter.measuring import Measure
     from corpus_cli.stages.filter.running import check_columns
 

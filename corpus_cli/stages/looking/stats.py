@@ -20,13 +20,13 @@ from msgspec import Struct
 from corpus_cli.core.chain import CURRENT
 from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.manifest import TokenFile, TokenizeManifest
+from corpus_cli.core.query.sql import SANDBOX, Expression, evaluator, parse
 from corpus_cli.core.settings import require
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import changed
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, advancing, silent, ticker
 from corpus_cli.core.token_files import INDEX
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.filter.sql import SANDBOX, Expression, evaluator, parse
 from corpus_cli.stages.looking.selection import Selection, joined, select, shards_of
 
 MAX_ROWS = 10_000  # Unless more are asked for.

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.query import view
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import changed, record_of, rows_of
 from corpus_cli.core.tasks import Executor, Progress, advance, ticker
 from corpus_cli.stages.audit import Place
-from corpus_cli.stages.filter import view
 from corpus_cli.stages.filter.rules.table import Rule
 from corpus_cli.stages.filter.tombstones import MAX_CELL, read_tombstones
 from corpus_cli.stages.report.examples import EXAMPLES, Example, Examples, from_few_shards, nearest

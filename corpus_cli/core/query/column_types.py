@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from corpus_cli.stages import arrow_types
+from corpus_cli.core.query import arrow_types
 
 MAX_DEPTH = 16
 TEXT = pa.string()

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.query.arrow_types import MAX_COLUMNS, json_texts, write_parquet
+from corpus_cli.core.query.column_types import array, merged, type_of
+from corpus_cli.core.query.spooling import dumped, loaded
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.tables import StoredWriter
 from corpus_cli.core.text.records import Fields
-from corpus_cli.stages.arrow_types import MAX_COLUMNS, json_texts, write_parquet
-from corpus_cli.stages.filter.column_types import array, merged, type_of
-from corpus_cli.stages.filter.spooling import dumped, loaded
 
 VERSION = 1
 ROW_GROUP_BYTES = 2 * MIB

@@ -6,9 +6,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from corpus_cli.core.query.column_types import TEXT, conformed, merged
+from corpus_cli.core.query.columns import GIVEN, OWN_NAME, field_names
 from corpus_cli.core.shards import Shard
-from corpus_cli.stages.filter.column_types import TEXT, conformed, merged
-from corpus_cli.stages.filter.columns import GIVEN, OWN_NAME, field_names
 
 BATCH_ROWS = 1 << 16
 # What a column holds: "measure:NAME" or "field:NAME". Its name does not tell, since a function may add `score` in
