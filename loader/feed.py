@@ -1,20 +1,27 @@
-"""A rank's batches from a position on, each with the position after it."""
+"""A rank's batches from a position on, and the thread that makes them ahead."""
 
+import atexit
+import time
 from collections.abc import Iterator
 
+import torch
+
+from corpus_cli.core.errors import CorpusError
 from loader.batches import BatchFormat, MicroBatch
 from loader.order.sequence import Order
 from loader.order.share import Share
+from loader.prefetch import Prefetcher, to_device
 from loader.state import EndSeen, SourceState
 
+TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 MAX_LOOKAHEAD = 16_384  # Rows that are located at a time.
 MAX_LOOKAHEAD_WITH_SPANS = 512  # Finding document borders, or copying streamed rows, costs more than locating.
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
 Position = tuple[int, int, dict[str, SourceState]]
-Feed = Iterator[tuple[MicroBatch, Position]]
+Batches = Iterator[tuple[MicroBatch, Position]]
 
 
-def make_batches(order: Order, share: Share, batch_format: BatchFormat, position: Position) -> Feed:
+def make_batches(order: Order, share: Share, batch_format: BatchFormat, position: Position) -> Batches:
     """It locates one step at first, so that the first batch comes at once, and then ever more at a time."""
     step, served, sources = position
     micro_batches, count = share.batches, 1
@@ -42,3 +49,66 @@ def make_batches(order: Order, share: Share, batch_format: BatchFormat, position
                 yield batch, (steps.start + done if done else step, begun, sources if begun else after)
         step, served, sources = steps[-1] + 1, 0, after
         count = min(4 * count, max(1, max_rows * share.ranks // share.batch_size))
+
+
+class Feed:
+    """Where a loader stands, and the batches from there on."""
+
+    def __init__(self, order: Order, share: Share, batch_format: BatchFormat, device: torch.device | None) -> None:
+        self._order, self._share, self._format, self._device = order, share, batch_format, device
+        self._batches: Batches | None = None
+        self._prefetcher: Prefetcher | None = None
+        self.position: Position = (0, 0, order.source_states(0))
+        self.served, self.first_wait, self.waited = 0, 0.0, 0.0
+
+    def take(self) -> MicroBatch | None:
+        """The next batch, or None at the end."""
+        started = time.perf_counter()
+        if self._prefetcher and self._prefetcher.is_inherited:
+            self.restart()
+        item = next(self._batches or self._start(), None)
+        if item is None:
+            return None
+        batch = to_device(item[0], self._device) if self._device else item[0]
+        self.position = item[1]
+        if self.served:
+            self.waited += time.perf_counter() - started
+        else:
+            self.first_wait = time.perf_counter() - started
+        self.served += 1
+        return batch
+
+    def _start(self) -> Batches:
+        self._batches = make_batches(self._order, self._share, self._format, self.position)
+        if self._device or self._order.streamed:
+            depth = max(2, min(256, TOKENS_AHEAD // (self._format.micro_batch_size * self._format.context_length)))
+            self._batches = self._prefetcher = Prefetcher(self._batches, depth)
+            atexit.register(self.close)
+        return self._batches
+
+    def close(self) -> None:
+        prefetcher, streamed = self._prefetcher, self._order.streamed.values()
+        is_inherited = prefetcher and prefetcher.is_inherited
+        if is_inherited and streamed:
+            return  # The blocks are the parent's, and its threads may have held any lock at the fork.
+        self._batches = self._prefetcher = None
+        for source in streamed:
+            source.stop()
+        if prefetcher and not is_inherited:
+            prefetcher.close()
+            atexit.unregister(self.close)
+        for source in streamed:
+            source.close()
+
+    def restart(self) -> None:
+        """Drop what was made ahead, so that the next batch is made from `position`."""
+        self.close()
+        if self._prefetcher:
+            raise CorpusError(
+                "this process was forked while the loader was streaming, and has none of its threads",
+                "make a loader in the child and give it this one's state_dict(), or call close() before the fork",
+            )
+
+    def seek(self, step: int) -> None:
+        self.restart()
+        self.position = (step, 0, self._order.source_states(step))

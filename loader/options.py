@@ -1,6 +1,7 @@
 """The arguments of a TokenLoader that shape how its sources are opened, and how errors speak of them."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -8,28 +9,40 @@ from pathlib import Path
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import user_cache, user_path
-from corpus_cli.core.settings import Network
-from loader.source import Source, StrPath
+from corpus_cli.core.settings import ENGINES, Network, require, require_choice
+from loader.source import Source, StrPath, whole_number
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    """What all the sources of one loader share."""
+    """What all the sources of one loader share. TokenLoader documents each field."""
 
-    context_length: int
+    context_length: int  # Of the rows that sources give.
     packing: str
     seed: int
     split: str
-    cache_dir: StrPath | None
-    cache_limit: int | None
-    tokenizer: str | None
+    exclude: StrPath | Iterable[str] | None
+    verify: bool
+    tokenizer: StrPath | None
     eos_token: str | None
     bos_token: str | None
     engine: str
+    cache_dir: StrPath | None
+    cache_limit: int | None
     block_size: int
     shuffle_window: int
     prefetch: int
     network: Network
+
+    def __post_init__(self) -> None:
+        require_choice("packing", self.packing, ("concat", "best_fit"))
+        require_choice("split", self.split, ("train", "validation"))
+        require_choice("engine", self.engine, ENGINES)
+        is_named = isinstance(self.tokenizer, str | os.PathLike | None)
+        require(is_named, "tokenizer must be a Hub name, a path, or 'bytes'")
+        object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer) if self.tokenizer else None)
+        for name, least in {"seed": 0, "block_size": 1, "shuffle_window": 1, "prefetch": 0}.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
 
     @cached_property
     def cache_folder(self) -> Path:

@@ -9,11 +9,19 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.settings import require
 from corpus_cli.core.tasks import Stopped, advance, stopping
 from loader import threads
 from loader.batches import MicroBatch
 
 T = TypeVar("T")
+
+
+def usable_device(given: str | int | torch.device | None) -> torch.device | None:
+    device = None if given is None else torch.device(given)
+    if device and device.type == "cuda":
+        require(torch.cuda.is_available(), f"device={given!r} needs CUDA, which this PyTorch cannot use")
+    return device
 
 
 def to_device(batch: MicroBatch, device: torch.device) -> MicroBatch:

@@ -1,30 +1,25 @@
 """TokenLoader: this rank's share of one global sequence of rows."""
 
-import atexit
-import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from corpus_cli.core.errors import CorpusError, UsageError
-from corpus_cli.core.settings import ENGINES, Network, parse_size, require, require_choice
+from corpus_cli.core.errors import UsageError
+from corpus_cli.core.settings import Network, parse_size, require
 from loader import state as states
 from loader.batches import BatchFormat, MicroBatch
-from loader.feed import Feed, Position, make_batches
+from loader.feed import Feed
 from loader.opening import open_sources
 from loader.options import Options, flags_as_arguments
 from loader.order import provenance
 from loader.order.ranks import Ranks
 from loader.order.sequence import Order, Phases, ValidationOrder, make_plan
 from loader.order.share import Share
-from loader.prefetch import Prefetcher, to_device
+from loader.prefetch import usable_device
 from loader.source import MAX_SIZE, Source, StrPath, named_sources, whole_number
-from loader.stored.workspaces import SPLITS
 
-TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
 _NO_DATALOADER = "a TokenLoader makes its own batches and shares them among ranks; loop over it, with no DataLoader"
 
@@ -46,7 +41,9 @@ class TokenLoader:
         split: "train", or "validation" for one pass in stored order on each loop.
         drop_last: Of the validation split: drop the last, partial step instead of padding it.
         lock: A lock file that the lone workspace must match.
+        verify: Check every byte that is served against its checksum. Remote sources always do.
         skip: Steps to leave out, as in [(1000, 1010)] for 1000 to 1009. The others keep their numbers and rows.
+        exclude: Documents to take out, by name: a list, or a file with one a line. Nothing else moves.
         phases: New weights from a step on, as in {9000: {"web": 0.3}}.
         weights_in: Whether weights are shares of "tokens" or of "documents".
         shift_labels: Whether a label is the next token. Give False to a model that shifts labels itself.
@@ -87,7 +84,9 @@ class TokenLoader:
         split: str = "train",
         drop_last: bool = False,
         lock: StrPath | None = None,
+        verify: bool = False,
         skip: Iterable[tuple[int, int] | range] = (),
+        exclude: StrPath | Iterable[str] | None = None,
         phases: Phases | None = None,
         weights_in: str = "tokens",
         shift_labels: bool = True,
@@ -114,27 +113,28 @@ class TokenLoader:
         self._share = Share.of(global_batch_size, micro_batch_size, self._ranks.rank, self._ranks.size, steps, skip)
         self.global_batch_size, self.micro_batch_size = self._share.batch_size, self._share.micro_batch_size
         self.rank, self.world_size, self.accumulation_steps = self._share.rank, self._share.ranks, self._share.batches
-        require_choice("packing", packing, ("concat", "best_fit"))
-        require_choice("weights_in", weights_in, ("tokens", "documents"))
-        require_choice("split", split, SPLITS)
-        require_choice("engine", engine, ENGINES)
         if order_version is not None:
             order_version = whole_number("order_version", order_version, 1, states.ORDER_VERSIONS[-1])
         fits = not cu_seqlens or self.micro_batch_size * self.context_length <= MAX_SIZE
         require(fits, "cu_seqlens is int32, and a batch has more tokens than that holds; lower micro_batch_size")
-        require(isinstance(tokenizer, str | os.PathLike | None), "tokenizer must be a Hub name, a path, or 'bytes'")
-        self._device = None if device is None else torch.device(device)
-        if self._device and self._device.type == "cuda":
-            require(torch.cuda.is_available(), f"device={device!r} needs CUDA, which this PyTorch cannot use")
-        named = named_sources(sources, lock)
+        device, named = usable_device(device), named_sources(sources, lock)
         options = Options(
-            *(self.context_length, packing, whole_number("seed", seed, 0), split, cache_dir),
-            None if cache_limit is None else parse_size(cache_limit),
-            *(os.fspath(tokenizer) if tokenizer else None, eos_token, bos_token, engine),
-            whole_number("block_size", parse_size(block_size)),
-            whole_number("shuffle_window", shuffle_window),
-            whole_number("prefetch", prefetch, 0),
-            Network(retries, timeout),
+            context_length=self.context_length,
+            packing=packing,
+            seed=seed,
+            split=split,
+            exclude=exclude,
+            verify=bool(verify),
+            tokenizer=tokenizer,
+            eos_token=eos_token,
+            bos_token=bos_token,
+            engine=engine,
+            cache_dir=cache_dir,
+            cache_limit=None if cache_limit is None else parse_size(cache_limit),
+            block_size=parse_size(block_size),
+            shuffle_window=shuffle_window,
+            prefetch=prefetch,
+            network=Network(retries, timeout),
         )
         opened, vocabulary = open_sources(named, options)
         self.vocab_size, self.eos_id = vocabulary.size, vocabulary.eos_id
@@ -152,7 +152,7 @@ class TokenLoader:
         if self._cache:
             self._cache.check_room(sum(source.window_bytes for source in self._order.streamed.values()))
         extras = shift_labels, position_ids, document_ids, cu_seqlens, mask_across_documents, contiguous
-        self._format = BatchFormat(
+        batch_format = BatchFormat(
             self.context_length, self.micro_batch_size, np.dtype(vocabulary.dtype), *map(bool, extras)
         )
         self._settings: dict[str, str | int] = {
@@ -163,16 +163,13 @@ class TokenLoader:
             "split": split,
             "tokenizer": vocabulary.identity[:32],
         }
-        self._feed: Feed | None = None
-        self._prefetcher: Prefetcher | None = None
+        self._feed = Feed(self._order, self._share, batch_format, device)
         self._loop: object = None  # Marks the newest iterator, until it ends.
-        self._position: Position = (0, 0, self._order.source_states(0))
-        self._batches, self._first_wait, self._waited = 0, 0.0, 0.0
 
     @property
     def step(self) -> int:
         """The step that the next batch belongs to."""
-        return next(iter(self._share.steps_from(self._position[0], 1, None)), self._position[0])
+        return next(iter(self._share.steps_from(self._feed.position[0], 1, None)), self._feed.position[0])
 
     def __len__(self) -> int:
         """The batches that this rank gets in the whole run."""
@@ -202,20 +199,9 @@ class TokenLoader:
         is_confirmed = False
         try:
             while True:
-                started = time.perf_counter()
                 is_confirmed = is_confirmed or self._ranks.confirm()
-                if self._prefetcher and self._prefetcher.is_inherited:
-                    self._restart()
-                item = next(self._feed or self._start(), None)
-                if item is None:
+                if (batch := self._feed.take()) is None:
                     return
-                batch = to_device(item[0], self._device) if self._device else item[0]
-                self._position = item[1]
-                if self._batches:
-                    self._waited += time.perf_counter() - started
-                else:
-                    self._first_wait = time.perf_counter() - started
-                self._batches += 1
                 yield batch
         finally:
             if self._loop in (loop, None):  # An abandoned iterator may be collected in the middle of a newer loop.
@@ -224,41 +210,13 @@ class TokenLoader:
                 if restarts:
                     self.seek(0)
 
-    def _start(self) -> Feed:
-        self._feed = make_batches(self._order, self._share, self._format, self._position)
-        if self._device or self._order.streamed:
-            depth = max(2, min(256, TOKENS_AHEAD // (self.micro_batch_size * self.context_length)))
-            self._feed = self._prefetcher = Prefetcher(self._feed, depth)
-            atexit.register(self.close)
-        return self._feed
-
     def close(self) -> None:
         """End the background threads and let go of cached blocks. Leaving a `for` loop does this too."""
-        prefetcher, streamed = self._prefetcher, self._order.streamed.values()
-        is_inherited = prefetcher and prefetcher.is_inherited
-        if is_inherited and streamed:
-            return  # The blocks are the parent's, and its threads may have held any lock at the fork.
-        self._feed = self._prefetcher = None
-        for source in streamed:
-            source.stop()
-        if prefetcher and not is_inherited:
-            prefetcher.close()
-            atexit.unregister(self.close)
-        for source in streamed:
-            source.close()
-
-    def _restart(self) -> None:
-        """Drop what was made ahead, so that the next batch is made from `_position`."""
-        self.close()
-        if self._prefetcher:
-            raise CorpusError(
-                "this process was forked while the loader was streaming, and has none of its threads",
-                "make a loader in the child and give it this one's state_dict(), or call close() before the fork",
-            )
+        self._feed.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The whole steps consumed, the same on every rank. A step that was begun is served again on resuming."""
-        step, _, sources = self._position
+        step, _, sources = self._feed.position
         # A run that keeps the first order can go back to a release that knows no other.
         version = states.VERSION if any(plan.order_version > 1 for plan in self._order.plans) else 1
         return states.dump(states.State(version, step, self._settings, sources, self._order.plans))
@@ -268,7 +226,7 @@ class TokenLoader:
         saved = states.parse(state)
         if faults := states.differences(saved.settings, self._settings):
             raise UsageError(f"the state is from another run: {'; '.join(faults)}")
-        self._restart()
+        self._feed.restart()
         self._order.resume(saved, remix)
         self.seek(saved.step)
 
@@ -280,9 +238,7 @@ class TokenLoader:
 
     def seek(self, step: int) -> None:
         """Make `step` the next one, in constant time. A streamed source can go only where it has been."""
-        step = self._check_step(step, 0)
-        self._restart()
-        self._position = (step, 0, self._order.source_states(step))
+        self._feed.seek(self._check_step(step, 0))
 
     def plan(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
         """For each source over the first `steps` steps: rows, tokens, passes, runs_out_at and capped_at."""
@@ -300,7 +256,7 @@ class TokenLoader:
         """Each stretch of a document in the step's global batch: row, start, tokens, source, url, record, document."""
         step = self._check_step(step, 1)
         if self._order.streamed:
-            self._restart()
+            self._feed.restart()
             self._order.source_states(step + 1)  # It refuses a step that is unseen.
         try:
             return provenance.provenance(self._order, step, self.context_length)
@@ -310,9 +266,9 @@ class TokenLoader:
 
     def stats(self) -> dict[str, float]:
         """This process's waits and its use of the cache."""
-        waits = {"first_batch_seconds": self._first_wait, "wait_seconds": self._waited}
+        waits = {"first_batch_seconds": self._feed.first_wait, "wait_seconds": self._feed.waited}
         return {
-            "batches": self._batches,
+            "batches": self._feed.served,
             **waits,
             **dict.fromkeys(CACHE_STATS, 0),
             **(self._cache.counts if self._cache else {}),

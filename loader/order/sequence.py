@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import UsageError, some, suggestion
-from corpus_cli.core.settings import require
+from corpus_cli.core.settings import require, require_choice
 from loader import state as states
 from loader.opening import Opened
 from loader.order.mixture import MAX_ROWS, Mixture
@@ -21,6 +21,7 @@ Phases = Mapping[int, Mapping[str, float]]
 
 def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, unit: str, context_length: int) -> Plan:
     """Turn weights in tokens or documents into weights in rows."""
+    require_choice("weights_in", unit, ("tokens", "documents"))
     rows_per_unit = dict.fromkeys(sources, 1.0)
     for name, source in opened.items():
         if isinstance(source, PreparedSource):
