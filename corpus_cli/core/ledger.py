@@ -7,7 +7,7 @@ from corpus_cli.core.chain import Chain
 from corpus_cli.core.shards import Shard, shards_after
 
 Ledger = dict[str, int]
-REMOVALS = ("filtered", "duplicates", "contaminated", "removed_by_hand")
+REMOVALS = ("filtered", "duplicates", "contaminated", "repeated_passages", "removed_by_hand")
 LOSSES = ("blank", "bad", *REMOVALS)
 _FILES = ("files_left_out", "shards", "raw_bytes", "decompressed_bytes")
 _ORDER = (*_FILES, "records", "blank", "bad", "documents", *REMOVALS, "kept")

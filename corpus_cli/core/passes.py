@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from corpus_cli.core.cuts import cuts_between, spans_by_record, without_lines
 from corpus_cli.core.edits import Block, draws_of, read_blocks
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import Counts
@@ -27,6 +28,7 @@ class Documents(NamedTuple):
     fields: Sequence[Fields] | None = None
     utf8: Utf8 | None = None  # In place of `texts`, only if the pass was given `unquote`.
     draws: np.ndarray | None = None  # Of the texts as they came, where these are no longer those.
+    uncut: list[str] | None = None  # The texts before dedup's cuts, where there are any.
 
     def take(self, indices: list[int]) -> "Documents":
         return Documents(
@@ -35,11 +37,12 @@ class Documents(NamedTuple):
             self.fields and [self.fields[i] for i in indices],
             self.utf8 and utf8.taken(self.utf8, indices),
             None if self.draws is None else self.draws[indices],
+            self.uncut and [self.uncut[i] for i in indices],
         )
 
     def are_held_out(self, fraction: float) -> list[bool]:
         """By the text as it came, so that a document stays on its side of the split whatever else changes."""
-        draws = draws_of(list(map(str.encode, self.texts))) if self.draws is None else self.draws
+        draws = draws_of(list(map(str.encode, self.uncut or self.texts))) if self.draws is None else self.draws
         return [draw < fraction * 2**64 for draw in draws.tolist()]
 
 
@@ -52,6 +55,22 @@ def with_text(value: Any, old: str, new: str) -> Any:
             edited[key] = with_text(item, old, new)
         return edited
     return new if isinstance(value, str) and value == old else value
+
+
+def with_cuts(shard: "Shard", batch: Documents) -> Documents:
+    """The batch without the lines that dedup cut."""
+    if not (spans := spans_by_record(cuts_between(shard.root, shard.cuts, batch.numbers[0], batch.numbers[-1]))):
+        return batch
+    if batch.utf8:
+        pairs = zip(utf8.pieces(batch.utf8), map(spans.get, batch.numbers))
+        return batch._replace(utf8=utf8.joined([without_lines(text, its) if its else text for text, its in pairs]))
+    texts, fields = list(batch.texts), list(batch.fields or [])
+    for i, number in enumerate(batch.numbers):
+        if number in spans:
+            texts[i] = without_lines(texts[i].encode(), spans[number]).decode()
+            if fields:
+                fields[i] = with_text(fields[i], batch.texts[i], texts[i])
+    return batch._replace(texts=texts, fields=fields or None, uncut=batch.texts)
 
 
 class Pass:
@@ -83,7 +102,7 @@ class Pass:
             if batch.utf8 and not self._as_utf8:
                 batch = batch._replace(texts=utf8.decoded(batch.utf8), utf8=None)
             if batch.numbers:
-                yield batch
+                yield with_cuts(shard, batch) if shard.cuts else batch
         if shard.counts not in (None, self.counts) or following is not None:
             stage = shard.tables[0].stage if shard.tables else "filter" if shard.measures else "dedup"
             raise CorpusError(

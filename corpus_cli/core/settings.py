@@ -13,6 +13,7 @@ from corpus_cli.core.errors import Flag, UsageError, Words, suggestion
 T = TypeVar("T")
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 DEFAULT_SUBSET = "default"
+PASSAGE_WIDTH = 13
 ENGINES = ("tokenizers", "gigatoken")
 
 
@@ -182,6 +183,10 @@ class DedupSettings(Settings, frozen=True):
         decontaminate: Files of evaluation sets. A document that quotes an item is removed.
         decontaminate_width: Words in a row that count as a quote.
         memory: Bytes for matching and judging, for all workers together. It changes no verdict.
+        passages: Cut each long line that an earlier kept document holds.
+        passage_width: Words from which a line is long. None stands for 13.
+        within_subsets: Compare no two subsets.
+        keep_symbols: Count each operator and mark as a word.
     """
 
     shingle_width: int = always(5)
@@ -192,6 +197,10 @@ class DedupSettings(Settings, frozen=True):
     decontaminate: tuple[str, ...] = always(())
     decontaminate_width: int = always(13)
     memory: int = always(2 * GIB)
+    passages: bool = False
+    passage_width: int | None = None
+    within_subsets: bool = False
+    keep_symbols: bool = False
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -202,6 +211,11 @@ class DedupSettings(Settings, frozen=True):
         require(self.num_perm % self.bands == 0, f"--bands {self.bands} must divide --num-perm {self.num_perm}")
         require(1 <= self.decontaminate_width <= 64, "--decontaminate-width must be from 1 to 64 words")
         require(self.memory >= MIB, "--memory must be at least 1MiB; give it a unit, as in 2GiB")
+        if self.passage_width == PASSAGE_WIDTH:  # It must hash as the default does.
+            force_setattr(self, "passage_width", None)
+        if self.passage_width is not None:
+            require(1 <= self.passage_width <= 1000, "--passage-width must be from 1 to 1000 words")
+            require(self.passages, "--passage-width goes with --passages")
 
 
 class TokenizeSettings(Settings, frozen=True):

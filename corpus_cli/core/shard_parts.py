@@ -56,8 +56,8 @@ def _checked(shard: Shard, cutter: Cutter, parts: Iterator[Part]) -> Iterator[Pa
 def parts_of(shard: Shard, part_bytes: int) -> Iterator[Iterator[Part] | None]:
     """The parts, or None if the format cannot be cut. A file whose hash is wrong raises after its last part."""
     with ExitStack() as stack:
+        shard.check_edits()
         if shard.edits:
-            shard.check_edits()
             edits = stack.enter_context((shard.root / shard.edits.file.path).open("rb"))
             if shard.edits.is_complete:
                 yield _of_edits(shard, edits, part_bytes)

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from corpus_cli.core.chain import STAGES, Chain
+from corpus_cli.core.cuts import check_cuts
 from corpus_cli.core.errors import CorpusError, as_flag
 from corpus_cli.core.files import sha256_of
 from corpus_cli.core.manifest import Counts, DownloadManifest, Manifest, RawShard, Stored, Table
+from corpus_cli.core.manifest.dedup import Cuts
 from corpus_cli.core.manifest.filter import Edits
 from corpus_cli.core.origin import AS_FOLDER, AS_SAMPLES
 from corpus_cli.core.overrides import KINDS
@@ -43,11 +45,13 @@ class Shard:
     restored: tuple[int, ...] = ()  # Records that stay whatever the tables say.
     removed: tuple[int, ...] = ()  # Records that go whatever the tables say.
     part: "Part | None" = None  # If only these of its records are meant.
+    cuts: Cuts | None = None  # The lines that dedup cut from the edited texts.
 
     @property
     def identity(self) -> tuple[Any, ...]:
         """All that the texts depend on, for the key of a task that reads them. Removals are not part of it."""
         raw, read, edits = self.raw, self.read, [self.edits.content] if self.edits else []
+        edits += [f"cut {self.cuts.content}"] if self.cuts and self.cuts.lines else []
         if raw.reading in (AS_FOLDER, AS_SAMPLES):
             return raw.sha256, read, raw.reading, raw.origin and raw.origin.path, *edits
         read = msgspec.structs.replace(read, include=(), exclude=())  # They choose among shards, and change none.
@@ -69,9 +73,14 @@ class Shard:
 
     def original(self) -> "Shard":
         """The shard as it came: with no document removed or edited."""
-        return replace(self.unjudged(), edits=None)
+        return replace(self.unjudged(), edits=None, cuts=None)
+
+    def uncut(self) -> "Shard":
+        """The same with the texts that dedup was given."""
+        return replace(self, cuts=None)
 
     def check_edits(self) -> None:
+        check_cuts(self.root, self.cuts)
         if self.edits and not self.edits.file.is_intact(self.root):
             raise changed(self.root / self.edits.file.path, "filter", f"the edited text of {self.raw.name}")
 

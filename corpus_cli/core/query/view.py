@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from corpus_cli.core.cuts import bytes_cut, check_cuts
 from corpus_cli.core.query.column_types import TEXT, conformed, merged
 from corpus_cli.core.query.columns import GIVEN, OWN_NAME, field_names
 from corpus_cli.core.shards import Shard
@@ -72,6 +74,7 @@ def tables(shard: Shard, schema: pa.Schema) -> Iterator[pa.Table]:
     The caller has checked the file of measures. The text is read only if the schema has it.
     """
     assert shard.measures
+    check_cuts(shard.root, shard.cuts)
     with pq.ParquetFile(shard.root / shard.measures.path, pre_buffer=False) as file:
         names = _stored_names(schema, file.schema_arrow)
         given = {"subset": shard.raw.subset, "shard": shard.raw.name}
@@ -86,7 +89,16 @@ def tables(shard: Shard, schema: pa.Schema) -> Iterator[pa.Table]:
                     table[field.name] = pa.array(texts, pa.large_string())
                 else:
                     table[field.name] = pa.repeat(pa.scalar(given.get(field.name), field.type), len(stored))
-            yield pa.table(table)
+            yield pa.table(_after_cuts(shard, table) if shard.cuts else table)
+
+
+def _after_cuts(shard: Shard, table: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    """The measures were stored before dedup cut any line."""
+    lost = bytes_cut(shard.root, shard.cuts, table["record"].to_numpy())
+    for name, change in (("bytes", np.subtract), ("edited", np.logical_or)):
+        if name in table:
+            table[name] = pa.array(change(table[name].to_numpy(zero_copy_only=False), lost), table[name].type)
+    return table
 
 
 def _stored_batches(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:

@@ -14,7 +14,7 @@ def measured(shards: list[Shard], executor: Executor, progress: Progress) -> lis
     One that no filter has read is read once for its sizes, URLs and fields, which stay until `prune`. No stage changes.
     A filter's own files are not hashed here, so that the caller can do it in its tasks.
     """
-    lacking = [shard.unjudged() for shard in shards if not shard.measures]
+    lacking = [shard.unjudged().uncut() for shard in shards if not shard.measures]
     made = iter(run_on_shards(Measure({}), lacking, executor, progress).receipts if lacking else ())
     return [
         shard if shard.measures else replace(shard, measures=(its := next(made)).measures, counts=its.counts)

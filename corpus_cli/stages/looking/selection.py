@@ -67,7 +67,8 @@ def all_records(shard: Shard, signing: "Signing | None") -> np.ndarray:
     if signing:
         from corpus_cli.stages.dedup.signatures import DOCUMENT, SignedShard
 
-        signed = read_receipt(signing.receipt_path(shard), SignedShard, lambda receipt: receipt.counts == shard.counts)
+        path = signing.receipt_path(shard.uncut())
+        signed = read_receipt(path, SignedShard, lambda receipt: receipt.counts == shard.counts)
         if signed and signed.documents.is_intact(shard.root):
             return np.fromfile(shard.root / signed.documents.path, DOCUMENT)["record"].astype(np.int64)
     if shard.measures:
@@ -128,7 +129,7 @@ def with_measures(workspace: Workspace, shards: list[Shard], executor: Executor,
     from corpus_cli.stages.filter.measured import measured
     from corpus_cli.stages.filter.measuring import Measure
 
-    if all(shard.measures or Measure({}).receipt_path(shard).exists() for shard in shards):
+    if all(shard.measures or Measure({}).receipt_path(shard.uncut()).exists() for shard in shards):
         return measured(shards, executor, silent)
     with workspace.continuing():  # Without the lock, the next writer would take the scratch files for leftovers.
         progress("Storing each document's size and fields. Later commands reuse them.")
