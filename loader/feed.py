@@ -2,12 +2,15 @@
 
 import atexit
 import time
+from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from corpus_cli.core.errors import CorpusError
 from loader.batches import BatchFormat, MicroBatch
+from loader.cutting import Cut
 from loader.order.sequence import Order
 from loader.order.share import Share
 from loader.prefetch import Prefetcher, to_device
@@ -21,45 +24,66 @@ Position = tuple[int, int, dict[str, SourceState]]
 Batches = Iterator[tuple[MicroBatch, Position]]
 
 
-def make_batches(order: Order, share: Share, batch_format: BatchFormat, position: Position) -> Batches:
+def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: int, position: Position) -> Batches:
     """It locates one step at first, so that the first batch comes at once, and then ever more at a time."""
     step, served, sources = position
-    micro_batches, count = share.batches, 1
-    max_rows = MAX_LOOKAHEAD_WITH_SPANS if batch_format.needs_spans or order.streamed else MAX_LOOKAHEAD
+    schedule, changes, count = order.schedule, share.changes(order.schedule), 1
+    max_rows = MAX_LOOKAHEAD_WITH_SPANS if span_format.needs_spans or order.streamed else MAX_LOOKAHEAD
     if not order.streamed:  # Each source costs the same few hundred NumPy calls, however few of the rows it has.
         max_rows *= min(8, 1 + len(order.sources) // 12)
     while steps := share.steps_from(step, count, order.steps):
         order.check_step(steps.start + 1)
-        steps = steps[: order.max_steps - steps.start]
+        stage, shape = schedule.at(steps.start), share.shape(schedule, steps.start)
+        stop = min([schedule.max_steps, *changes[bisect_right(changes, steps.start) :][:1]])
+        steps = steps[: min(stop - steps.start, max(1, max_rows * share.ranks // stage.batch_size))]
         # A streamed source must not wait for a window that the trainer does not need yet.
         if len(steps) > 1 and not order.stays_in_windows(sources, steps.stop):
             count = len(steps) // 2
             continue
+        wanted = share.rows(stage, steps)
+        is_cut = stage.context_length < schedule.span or (stage.served and steps.start == stage.step)
+        cut = Cut(wanted, stage, schedule.span) if is_cut else None
         try:
-            rows = order.read(share.rows(steps), batch_format.needs_spans)
-            order.follow(steps[-1] + 1)
+            rows = order.read(cut.spans if cut else wanted, span_format.needs_spans)
+            order.follow(steps.stop)
         except EndSeen:
             order.rebuild_mixture()
             continue
-        after = order.source_states(steps[-1] + 1)
-        for index, batch in enumerate(batch_format.batches(rows)):
+        after = order.source_states(steps.stop)
+        row_format = replace(span_format, context_length=stage.context_length, micro_batch_size=shape.micro_batch_size)
+        for index, batch in enumerate(cut.batches(rows, row_format, eos_id) if cut else row_format.batches(rows)):
             if index >= served:
-                done, begun = divmod(index + 1, micro_batches)
+                done, begun = divmod(index + 1, shape.accumulation_steps)
                 # `sources` belongs to `step`, which lies before any skipped steps.
                 yield batch, (steps.start + done if done else step, begun, sources if begun else after)
-        step, served, sources = steps[-1] + 1, 0, after
-        count = min(4 * count, max(1, max_rows * share.ranks // share.batch_size))
+        step, served, sources = steps.stop, 0, after
+        count = min(4 * count, max_rows * share.ranks)
 
 
 class Feed:
-    """Where a loader stands, and the batches from there on."""
+    """Where a loader stands, and the batches from there on. `span_format` is that of a batch of one whole span."""
 
-    def __init__(self, order: Order, share: Share, batch_format: BatchFormat, device: torch.device | None) -> None:
-        self._order, self._share, self._format, self._device = order, share, batch_format, device
+    def __init__(
+        self, order: Order, share: Share, span_format: BatchFormat, eos_id: int, device: torch.device | None
+    ) -> None:
+        self._order, self._share, self._format = order, share, span_format
+        self._eos_id, self._device = eos_id, device
         self._batches: Batches | None = None
         self._prefetcher: Prefetcher | None = None
         self.position: Position = (0, 0, order.source_states(0))
         self.served, self.first_wait, self.waited = 0, 0.0, 0.0
+
+    @property
+    def step(self) -> int:
+        """That of the next batch, after any skipped steps."""
+        return next(iter(self._share.steps_from(self.position[0], 1, None)), self.position[0])
+
+    def rest_of_step(self) -> tuple[int, int]:
+        """The step of the batch that was just taken, and how many more batches it has."""
+        done, begun, _ = self.position
+        if not begun:
+            return done - 1, 0
+        return self.step, self._share.shape(self._order.schedule, self.step).accumulation_steps - begun
 
     def take(self) -> MicroBatch | None:
         """The next batch, or None at the end."""
@@ -79,9 +103,9 @@ class Feed:
         return batch
 
     def _start(self) -> Batches:
-        self._batches = make_batches(self._order, self._share, self._format, self.position)
+        self._batches = make_batches(self._order, self._share, self._format, self._eos_id, self.position)
         if self._device or self._order.streamed:
-            depth = max(2, min(256, TOKENS_AHEAD // (self._format.micro_batch_size * self._format.context_length)))
+            depth = max(2, min(256, TOKENS_AHEAD // self._share.largest_batch(self._order.schedule, self.position[0])))
             self._batches = self._prefetcher = Prefetcher(self._batches, depth)
             atexit.register(self.close)
         return self._batches

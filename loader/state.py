@@ -5,16 +5,35 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.manifest import check_version
 
-VERSION = 2
+VERSION = 3
 ORDER_VERSIONS = (1, 2)
 
 
 class EndSeen(Exception):
     """A streamed source has just learnt where its last pass ends, so the mixture must be worked out again."""
+
+
+class Sizes(Struct, frozen=True):
+    """The shape of every step of a run, past and future."""
+
+    max_context_length: int
+    changes: list[tuple[int, int, int]]  # From each step on: the global batch size and the context length.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether one batch size and one context length say it all."""
+        return len(self.changes) == 1 and self.changes[0][2] == self.max_context_length
+
+    @property
+    def is_sound(self) -> bool:
+        steps, span = [step for step, *_ in self.changes], self.max_context_length
+        fits = all(size > 0 and 0 < length <= span and span % length == 0 for _, size, length in self.changes)
+        return fits and steps[:1] == [0] and steps == sorted(set(steps))
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):
@@ -25,6 +44,9 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     epochs: dict[str, int]  # The sources that have a cap.
     stops: list[str]  # Those of them that end the run.
     order_version: int = 1
+    sizes: Sizes | None = (
+        None  # Only as it is stored: the first plan carries those of the state, unless they are plain.
+    )
 
 
 class ShuffleWindow(Struct, frozen=True):
@@ -48,33 +70,41 @@ class SourceState(Struct, frozen=True, omit_defaults=True):
 
 
 class State(Struct, frozen=True):
-    version: int
     step: int
     settings: dict[str, str | int]
     sources: dict[str, SourceState]
     plans: list[Plan]
+    sizes: Sizes
 
 
 def dump(state: State) -> dict[str, Any]:
     """Fixed keys with plain values. torch's distributed checkpoint loads only the keys that it is shown beforehand,
     and fails on one that the checkpoint lacks. So anything new goes inside `sources` or `plans`."""
+    # A state has the oldest version that can express it, so that a run can go back to an earlier release.
+    version = 2 if any(plan.order_version > 1 for plan in state.plans) else 1
+    if not state.sizes.is_plain:
+        version, state = VERSION, replace(state, plans=[replace(state.plans[0], sizes=state.sizes), *state.plans[1:]])
+    _, batch_size, length = max(change for change in state.sizes.changes if change[0] <= state.step)
+    sizes = {"context_length": length, "global_batch_size": batch_size}
     fields = msgspec.to_builtins(state, str_keys=True)
     nested = {name: msgspec.json.encode(fields[name], order="sorted").decode() for name in ("sources", "plans")}
-    return {"version": state.version, "step": state.step, **state.settings, **nested}
+    return {"version": version, "step": state.step, **sizes, **state.settings, **nested}
 
 
 def parse(saved: Mapping[str, Any]) -> State:
     try:
         check_version("the loader state", saved["version"], VERSION)
-        fields = {name: saved[name] for name in ("version", "step")}
-        fields |= {name: msgspec.json.decode(saved[name]) for name in ("sources", "plans")}
-        settings = {name: value for name, value in saved.items() if name not in fields}
-        state = msgspec.convert(fields | {"settings": settings}, State, str_keys=True)
+        settings = {name: value for name, value in saved.items() if name != "version"}
+        length, batch_size = settings.pop("context_length"), settings.pop("global_batch_size")
+        fields = {name: msgspec.json.decode(settings.pop(name)) for name in ("sources", "plans")}
+        fields |= {"step": settings.pop("step"), "settings": settings}
+        fields["sizes"] = {"max_context_length": length, "changes": [(0, batch_size, length)]}
+        state = msgspec.convert(fields, State, str_keys=True)
         check_version(
             "the loader state's order", max((plan.order_version for plan in state.plans), default=0), ORDER_VERSIONS[-1]
         )
-        if state.step >= 0 and state.plans:
-            return state
+        if state.step >= 0 and state.plans and (sizes := state.plans[0].sizes or state.sizes).is_sound:
+            return replace(state, plans=[replace(plan, sizes=None) for plan in state.plans], sizes=sizes)
     except (KeyError, TypeError, msgspec.DecodeError):
         pass
     raise UsageError("this is not a TokenLoader state; pass what state_dict() returned")

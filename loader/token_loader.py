@@ -1,6 +1,8 @@
 """TokenLoader: this rank's share of one global sequence of rows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +17,7 @@ from loader.opening import open_sources
 from loader.options import Options, flags_as_arguments
 from loader.order import provenance
 from loader.order.ranks import Ranks
+from loader.order.schedule import Schedule, Scheduled
 from loader.order.sequence import Order, Phases, ValidationOrder, make_plan
 from loader.order.share import Share
 from loader.prefetch import usable_device
@@ -29,9 +32,10 @@ class TokenLoader:
 
     Args:
         sources: A path, a `Source`, or a dict of them by name. A lone source is named "data".
-        context_length: Tokens in a row.
-        global_batch_size: Rows in a step, over all ranks.
+        context_length: Tokens in a row. Like the two batch sizes, it is a number, or numbers from steps on.
+        global_batch_size: Rows in a step, over all ranks: 512, or as in {0: 256, 1000: 512}.
         seed: With a source's name, it keys the shuffle of each pass.
+        max_context_length: Spans of this length are shuffled, and `context_length` may be any divisor of it.
         micro_batch_size: Rows in a batch. It must divide a rank's share of a step, which is the default.
         rank: This process's data-parallel rank. By default that of the process group, else the launcher's.
         world_size: The number of data-parallel ranks, found in the same way.
@@ -71,11 +75,12 @@ class TokenLoader:
     def __init__(
         self,
         sources: StrPath | Source | Mapping[str, StrPath | Source],
-        context_length: int = 2048,
-        global_batch_size: int = 512,
+        context_length: Scheduled = 2048,
+        global_batch_size: Scheduled = 512,
         seed: int = 0,
         *,
-        micro_batch_size: int | None = None,
+        max_context_length: int | None = None,
+        micro_batch_size: Scheduled | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         packing: str = "concat",
@@ -108,18 +113,17 @@ class TokenLoader:
         timeout: float = Network().timeout,
         order_version: int | None = None,
     ) -> None:
-        self.context_length = whole_number("context_length", context_length, 1, MAX_SIZE)
-        self._ranks = Ranks.of(rank, world_size)
-        self._share = Share.of(global_batch_size, micro_batch_size, self._ranks.rank, self._ranks.size, steps, skip)
-        self.global_batch_size, self.micro_batch_size = self._share.batch_size, self._share.micro_batch_size
-        self.rank, self.world_size, self.accumulation_steps = self._share.rank, self._share.ranks, self._share.batches
-        if order_version is not None:
-            order_version = whole_number("order_version", order_version, 1, states.ORDER_VERSIONS[-1])
-        fits = not cu_seqlens or self.micro_batch_size * self.context_length <= MAX_SIZE
+        schedule, self._ranks = (
+            Schedule.of(context_length, global_batch_size, max_context_length),
+            Ranks.of(rank, world_size),
+        )
+        self.rank, self.world_size = self._ranks.rank, self._ranks.size
+        self._share = Share.of(self.rank, self.world_size, micro_batch_size, steps, skip)
+        fits = self._share.largest_batch(schedule) <= MAX_SIZE or not cu_seqlens
         require(fits, "cu_seqlens is int32, and a batch has more tokens than that holds; lower micro_batch_size")
         device, named = usable_device(device), named_sources(sources, lock)
         options = Options(
-            context_length=self.context_length,
+            context_length=schedule.span,
             packing=packing,
             seed=seed,
             split=split,
@@ -138,13 +142,11 @@ class TokenLoader:
         )
         opened, vocabulary = open_sources(named, options)
         self.vocab_size, self.eos_id = vocabulary.size, vocabulary.eos_id
-        plan = make_plan(named, opened, phases or {}, weights_in, self.context_length)
+        plan = make_plan(named, opened, phases or {}, weights_in, schedule.span)
         if split == "train":
-            self._order = Order(opened, plan, self.global_batch_size, order_version)
+            self._order = Order(opened, plan, schedule, order_version)
         else:
-            self._order = ValidationOrder(
-                opened, plan, self.global_batch_size, order_version, self.context_length + 1, drop_last
-            )
+            self._order = ValidationOrder(opened, plan, schedule, order_version, drop_last)
         require(
             self._order.steps != 0, "the data is too short for one batch; lower global_batch_size or context_length"
         )
@@ -152,33 +154,46 @@ class TokenLoader:
         if self._cache:
             self._cache.check_room(sum(source.window_bytes for source in self._order.streamed.values()))
         extras = shift_labels, position_ids, document_ids, cu_seqlens, mask_across_documents, contiguous
-        batch_format = BatchFormat(
-            self.context_length, self.micro_batch_size, np.dtype(vocabulary.dtype), *map(bool, extras)
-        )
+        span_format = BatchFormat(schedule.span, 1, np.dtype(vocabulary.dtype), *map(bool, extras))
         self._settings: dict[str, str | int] = {
             "seed": options.seed,
-            "context_length": self.context_length,
-            "global_batch_size": self.global_batch_size,
             "packing": packing,
             "split": split,
             "tokenizer": vocabulary.identity[:32],
         }
-        self._feed = Feed(self._order, self._share, batch_format, device)
+        self._feed = Feed(self._order, self._share, span_format, self.eos_id, device)
         self._loop: object = None  # Marks the newest iterator, until it ends.
 
     @property
     def step(self) -> int:
         """The step that the next batch belongs to."""
-        return next(iter(self._share.steps_from(self._feed.position[0], 1, None)), self._feed.position[0])
+        return self._feed.step
+
+    @property
+    def context_length(self) -> int:
+        """Like the next three, it is that of `step`."""
+        return self._order.schedule.at(self.step).context_length
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._order.schedule.at(self.step).batch_size
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self._share.shape(self._order.schedule, self.step).micro_batch_size
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self._share.shape(self._order.schedule, self.step).accumulation_steps
 
     def __len__(self) -> int:
         """The batches that this rank gets in the whole run."""
-        count = self._share.count(self._order.steps)
+        count = self._share.count(self._order.schedule, self._order.steps)
         if count is None:
             raise TypeError(
                 f"this TokenLoader has no known end; give it steps=. If a DataLoader asks: {_NO_DATALOADER}"
             )
-        return count * self.accumulation_steps
+        return count
 
     def __bool__(self) -> bool:
         return True
@@ -189,7 +204,7 @@ class TokenLoader:
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a TokenLoader cannot be pickled; save its state_dict(). For workers: {_NO_DATALOADER}")
 
-    def __iter__(self) -> Iterator[MicroBatch]:
+    def __iter__(self) -> Generator[MicroBatch, None, None]:
         """Goes on from where the loader stands. The validation split starts over each time."""
         require(not torch.utils.data.get_worker_info(), f"each worker would repeat the data: {_NO_DATALOADER}")
         restarts = isinstance(self._order, ValidationOrder)
@@ -210,6 +225,13 @@ class TokenLoader:
                 if restarts:
                     self.seek(0)
 
+    def by_step(self) -> Iterator[tuple[int, list[MicroBatch]]]:
+        """The same batches a step at a time: its number, and a list of this rank's batches."""
+        with closing(iter(self)) as batches:
+            for first in batches:
+                step, rest = self._feed.rest_of_step()
+                yield step, [first, *islice(batches, rest)]
+
     def close(self) -> None:
         """End the background threads and let go of cached blocks. Leaving a `for` loop does this too."""
         self._feed.close()
@@ -217,12 +239,10 @@ class TokenLoader:
     def state_dict(self) -> dict[str, Any]:
         """The whole steps consumed, the same on every rank. A step that was begun is served again on resuming."""
         step, _, sources = self._feed.position
-        # A run that keeps the first order can go back to a release that knows no other.
-        version = states.VERSION if any(plan.order_version > 1 for plan in self._order.plans) else 1
-        return states.dump(states.State(version, step, self._settings, sources, self._order.plans))
+        return states.dump(states.State(step, self._settings, sources, self._order.plans, self._order.schedule.sizes))
 
     def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
-        """Go on from a state. `remix=True` accepts other weights, phases, caps or sources from its step on."""
+        """Go on from a state. `remix=True` accepts other sizes, weights, phases, caps or sources from its step on."""
         saved = states.parse(state)
         if faults := states.differences(saved.settings, self._settings):
             raise UsageError(f"the state is from another run: {'; '.join(faults)}")
@@ -250,7 +270,7 @@ class TokenLoader:
         require(ends, "this TokenLoader has no end; call plan(steps)")
         require(not isinstance(self._order, ValidationOrder), "the validation split has no plan: it is read once")
         self._order.check_step(min(ends))
-        return provenance.plan(self._order, min(ends), self.context_length)
+        return provenance.plan(self._order, min(ends))
 
     def provenance(self, step: int) -> list[dict[str, Any]]:
         """Each stretch of a document in the step's global batch: row, start, tokens, source, url, record, document."""
@@ -259,7 +279,7 @@ class TokenLoader:
             self._feed.restart()
             self._order.source_states(step + 1)  # It refuses a step that is unseen.
         try:
-            return provenance.provenance(self._order, step, self.context_length)
+            return provenance.provenance(self._order, step)
         finally:
             if self._order.streamed:
                 self.close()

@@ -34,7 +34,7 @@ def spaces(tmp_path_factory):
 def test_shares_are_within_one_row_of_the_weights_in_every_block(seed):
     rng = random.Random(seed)
     weights = {str(index): rng.uniform(0.1, 1) ** 3 for index in range(rng.randint(1, 9))}
-    mixture = Mixture([Plan(0, [(0, weights)], {}, [])], 1, lambda *_: None)
+    mixture = Mixture([Plan(0, [(0, weights)], {}, [])], lambda step: step, lambda *_: None)
     first = rng.randrange(10**6) * BLOCK
     sources, numbers = mixture.locate(np.arange(first, first + BLOCK))
     for index, name in enumerate(mixture.names):

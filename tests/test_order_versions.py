@@ -60,7 +60,7 @@ def test_no_source_strays_from_its_weights_however_they_change(seed):
         (step, {name: rng.choice([0, 1, 1, 2, 50, rng.uniform(0.1, 9)]) for name in names} | {rng.choice(names): 3})
         for step in [0, *sorted(rng.sample(range(1, steps), rng.choice([5, 250])))]
     ]
-    mixture = Mixture([Plan(0, phases, {}, [], 2)], size, lambda *_: None)
+    mixture = Mixture([Plan(0, phases, {}, [], 2)], lambda step: step * size, lambda *_: None)
     sources, numbers = mixture.locate(np.arange(steps * size))
     weights = np.array([[max(p for p in phases if p[0] <= s)[1][name] for name in names] for s in range(steps)])
     wanted = (weights / weights.sum(axis=1, keepdims=True)).repeat(size, axis=0)
@@ -76,7 +76,9 @@ def test_with_constant_weights_both_versions_serve_rows_as_they_fall_due(seed, v
     rng = random.Random(seed)
     shares = dict(zip("abcd", rng.choice([(1, 3, 3, 5), (2, 2, 1, 1), (1, 5, 9, 15), (1, 1, 1, 1)])))
     caps, expected = {"a": rng.randint(1, 40), "b": rng.randint(1, 40)}, []
-    mixture = Mixture([Plan(0, [(0, shares)], dict.fromkeys(caps, 1), [], version)], 7, lambda name, _: caps[name])
+    mixture = Mixture(
+        [Plan(0, [(0, shares)], dict.fromkeys(caps, 1), [], version)], lambda step: step * 7, lambda name, _: caps[name]
+    )
     active = dict(shares)
     while len(expected) < 500:
         due = sorted((Fraction(2 * k + 1, 2 * share), name) for name, share in active.items() for k in range(500))

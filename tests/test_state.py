@@ -101,9 +101,9 @@ def test_distributed_checkpoint_saves_and_loads_the_loader(spaces, tmp_path):
     [
         ({"seed": 1}, "seed was 0, and is 1"),
         ({"context_length": 16}, "context_length was 32, and is 16"),
-        ({"global_batch_size": 8}, "global_batch_size was 4, and is 8"),
+        ({"context_length": 32, "max_context_length": 64}, "max_context_length was 32, and is 64"),
         ({"packing": "best_fit"}, "packing was 'concat'"),
-        ({"sources": {"data": "code"}}, "the data of source 'data' has changed"),
+        ({"sources": {"data": "code"}}, "the data of source 'data' has changed .* exclude="),
         ({"sources": {"web": "web", "code": "code"}}, "knows 'web' as 'data'; keep that name"),
     ],
 )
@@ -145,6 +145,7 @@ def test_a_new_mixture_must_be_asked_for_and_holds_from_the_saved_step(spaces):
     assert rows_of(third) == rows
 
 
+@pytest.mark.filterwarnings("ignore:source .* is new to this run")
 @pytest.mark.parametrize("seed", range(15))
 def test_no_source_repeats_or_skips_a_row_however_often_it_is_remixed(spaces, seed):
     rng, rows, state = random.Random(seed), [], None

@@ -5,6 +5,8 @@
    any run of rows follows the weights closely, and any row is located by arithmetic.
 3. A change of weights starts a new block. In order version 2, `owed` is what the unfinished blocks before have left a
    source short of its weight, in rows. In version 1 it is 0, so frequent changes starve a small source.
+
+A row here is a whole span, however the schedule then cuts it.
 """
 
 from bisect import bisect_right
@@ -54,7 +56,7 @@ class _Segment:
     def due(self, numbers: np.ndarray, sources: np.ndarray | slice = slice(None)) -> np.ndarray:
         return (numbers + self._offsets[sources]) / self._divisors[sources]
 
-    def _due_before(self, time: float) -> np.ndarray:
+    def _due_before(self, time: float | np.ndarray) -> np.ndarray:
         counts = np.ceil(time * self.shares - self._offsets).astype(np.int64)
         counts += self.due(counts) < time  # The product may round the other way than the quotient.
         counts -= self.due(counts - 1) >= time
@@ -76,12 +78,14 @@ class _Segment:
         blocks, rest = divmod(row - self.start, self.period)
         return self.taken + blocks * self.shares + self.counts(rest)
 
-    def row_of(self, source: int, number: int) -> int:
-        blocks, rest = divmod(number - int(self.taken[source]), int(self.shares[source]))
-        times = self.due(np.full_like(self.shares, rest))
-        counts = self._due_before(times[source])
-        ties = (self.due(counts) == times[source]) & (counts < self.shares)
-        return self.start + blocks * self.period + int(counts.sum() + ties[:source].sum())
+    def rows_of(self, source: int, numbers: np.ndarray) -> np.ndarray:
+        """Where a source's rows with these numbers are served."""
+        blocks, rest = np.divmod(numbers - self.taken[source], self.shares[source])
+        rest, repeats = np.unique(rest, return_inverse=True)
+        times = self.due(rest[:, None], slice(source, source + 1))
+        counts = self._due_before(times)
+        ties = (self.due(counts) == times) & (counts < self.shares)
+        return self.start + blocks * self.period + (counts.sum(axis=1) + ties[:, :source].sum(axis=1))[repeats]
 
     def followed_by(self, row: int, shares: np.ndarray, version: int, carries: bool) -> "_Segment":
         blocks, rest = divmod(row - self.start, self.period)
@@ -100,26 +104,31 @@ def _interleave(segment: _Segment, rows: int) -> tuple[np.ndarray, np.ndarray]:
     return sources[order], before[order]
 
 
-def _phases(plans: list[Plan], batch_size: int) -> Iterator[tuple[Plan, dict[str, float], int, int]]:
+def _phases(plans: list[Plan], first_row: Callable[[int], int]) -> Iterator[tuple[Plan, dict[str, float], int, int]]:
     """Each set of weights that comes into force, with the rows at which it starts and stops."""
     for plan, plan_end in zip(plans, [plan.step for plan in plans[1:]] + [MAX_ROWS]):
         for (step, weights), end in zip(plan.phases, [step for step, _ in plan.phases[1:]] + [MAX_ROWS]):
-            start, stop = max(step, plan.step) * batch_size, min(min(end, plan_end) * batch_size, MAX_ROWS)
+            start, stop = first_row(max(step, plan.step)), min(first_row(min(end, plan_end)), MAX_ROWS)
             if start < stop:
                 yield plan, weights, start, stop
 
 
 class Mixture:
-    """`rows_in(name, epochs)` is the rows in that many passes, or None while a streamed source's end is unseen."""
+    """`first_row(step)` is the row from which weights that begin at that step hold.
 
-    def __init__(self, plans: list[Plan], batch_size: int, rows_in: Callable[[str, int], int | None]) -> None:
+    `rows_in(name, epochs)` is the rows in that many passes, or None while a streamed source's end is unseen.
+    """
+
+    def __init__(
+        self, plans: list[Plan], first_row: Callable[[int], int], rows_in: Callable[[str, int], int | None]
+    ) -> None:
         self.names = sorted({name for plan in plans for _, weights in plan.phases for name in weights})
         self.end: int | None = None  # The first row that cannot be served.
         self._segments: list[_Segment] = []
         self._starts: list[int] = []
         spent: set[tuple[int, str]] = set()
         first_weights, has_changed = None, False
-        for plan, weights, row, stop in _phases(plans, batch_size):
+        for plan, weights, row, stop in _phases(plans, first_row):
             # Until the weights first change, a cap starts its block afresh, so that the two versions agree.
             first_weights = first_weights or weights
             has_changed = has_changed or weights != first_weights
@@ -142,7 +151,7 @@ class Mixture:
         if not caps:
             return []
         return [
-            (segment.row_of(index, max(cap, before)), name)
+            (int(segment.rows_of(index, np.array([max(cap, before)]))[0]), name)
             for index, (name, before, after) in enumerate(
                 zip(self.names, segment.taken_at(start).tolist(), segment.taken_at(stop).tolist())
             )
@@ -177,3 +186,13 @@ class Mixture:
             numbers[start:stop] = segment.taken[chosen] + blocks * segment.shares[chosen] + before[rest]
             start = stop
         return sources, numbers
+
+    def rows_of(self, name: str, numbers: np.ndarray) -> np.ndarray:
+        """The inverse of `locate`, for rows that the source does give."""
+        source, rows = self.names.index(name), np.empty_like(numbers)
+        owners = np.array([segment.taken[source] for segment in self._segments]).searchsorted(numbers, "right") - 1
+        order = owners.argsort(kind="stable")
+        used, firsts = np.unique(owners[order], return_index=True)
+        for index, places in zip(used.tolist(), np.split(order, firsts[1:])):
+            rows[places] = self._segments[index].rows_of(source, numbers[places])
+        return rows

@@ -9,42 +9,59 @@ from loader.order.sequence import Order
 from loader.stored.prepared import PreparedSource
 
 
-def plan(order: Order, steps: int, context_length: int) -> dict[str, dict[str, Any]]:
-    size, mixture = order.batch_size, order.mixture
+def _tokens_before(order: Order, step: int) -> dict[str, int]:
+    """How far each source has been read, in tokens, padding included."""
+    span = order.schedule.span
+    spans, rest = divmod(order.schedule.tokens_before(step), span)
+    finished = order.mixture.taken(spans)
+    begun = order.mixture.taken(spans + 1) if rest else finished
+    return {name: count * span + (begun[name] - count) * rest for name, count in finished.items()}
 
-    def step_of(name: str, rows: int | None) -> int | None:
-        """The step that takes the last of a source's first `rows` rows."""
-        found = (
-            bisect_left(range(steps), rows, key=lambda step: mixture.taken((step + 1) * size)[name]) if rows else steps
-        )
-        return found if found < steps else None
 
+def plan(order: Order, steps: int) -> dict[str, dict[str, Any]]:
+    span, mixture = order.schedule.span, order.mixture
+
+    def step_of(name: str, spans: int | None) -> int | None:
+        """The step that takes the last token of a source's first spans."""
+        if not spans:
+            return None
+        found = bisect_left(range(steps), spans * span, key=lambda step: _tokens_before(order, step + 1)[name])
+        # A source may also run out inside the step that the run cannot complete.
+        ends_there = steps == order.steps and spans <= mixture.taken(mixture.end or 0)[name]
+        return found if found < steps or ends_there else None
+
+    read, rows = _tokens_before(order, 0), dict.fromkeys(order.sources, 0)
+    for stage, stop in order.schedule.until(steps):
+        before, read = read, _tokens_before(order, stop)
+        rows = {name: count - (before[name] - read[name]) // stage.context_length for name, count in rows.items()}
     answer = {}
     for name, source in order.sources.items():
-        rows, passes = mixture.taken(steps * size)[name], None
-        tokens, per_pass = rows * context_length, None
+        tokens, passes, per_pass = read[name], None, None
         if isinstance(source, PreparedSource):
-            tokens, passes, per_pass = rows * source.tokens // source.rows, rows / source.rows, source.rows
+            per_pass = source.rows
+            tokens, passes = read[name] * source.tokens // (per_pass * span), read[name] / (per_pass * span)
         cap = order.plans[-1].epochs.get(name)
-        answer[name] = {"rows": rows, "tokens": tokens, "passes": passes, "runs_out_at": step_of(name, per_pass)}
+        answer[name] = {"rows": rows[name], "tokens": tokens, "passes": passes, "runs_out_at": step_of(name, per_pass)}
         answer[name]["capped_at"] = step_of(name, per_pass and cap and per_pass * cap)
-        if mixture.end is not None and steps == order.steps and per_pass:  # The run ends inside the next step.
-            for key, limit in (("runs_out_at", per_pass), ("capped_at", per_pass * (cap or 0))):
-                if rows < limit <= mixture.taken(mixture.end)[name]:
-                    answer[name][key] = steps
     return answer
 
 
-def provenance(order: Order, step: int, context_length: int) -> list[dict[str, Any]]:
-    rows = np.arange(step * order.batch_size, (step + 1) * order.batch_size)
-    names = {int(place): name for name, places, _ in order.locate(rows) for place in places}
+def provenance(order: Order, step: int) -> list[dict[str, Any]]:
+    stage = order.schedule.at(step)
+    length, per_span = stage.context_length, order.schedule.span // stage.context_length
+    rows = range(stage.row_at(step), stage.row_at(step + 1))
+    spans = np.arange(rows[0] // per_span, rows[-1] // per_span + 1)
+    names = {int(place): name for name, places, _ in order.locate(spans) for place in places}
+    stretches = order.read(spans, with_spans=True).spans or []
     found = []
-    for row, spans in enumerate(order.read(rows, with_spans=True).spans or []):
-        start = 0
-        for shard, record, length in spans:
-            if start < context_length:
-                place = {"row": row, "start": start, "tokens": min(length, context_length - start)}
-                document = {"url": shard.source, "record": record, "document": f"{shard.name}:{record}"}
-                found.append(place | {"source": names[row]} | document)
-            start += length
+    for number, row in enumerate(rows):
+        index, first = row // per_span - int(spans[0]), row % per_span * length
+        stop, position = first + length, 0
+        first += stage.served * (row == stage.first_row)
+        for stretch in stretches[index]:
+            start, position = max(position, first), position + stretch.length
+            if (tokens := min(position, stop) - start) > 0:
+                place = {"row": number, "start": start - first, "tokens": tokens, "source": names[index]}
+                document = f"{stretch.shard.name}:{stretch.record}"
+                found.append(place | {"url": stretch.shard.source, "record": stretch.record, "document": document})
     return found

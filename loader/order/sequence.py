@@ -1,4 +1,4 @@
-"""The one global sequence of rows: a pure function of the sources, the seed and the plans."""
+"""The one global sequence of spans: a pure function of the sources, the seed, the plans and the schedule."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,9 @@ from corpus_cli.core.errors import UsageError, some, suggestion
 from corpus_cli.core.settings import require, require_choice
 from loader import state as states
 from loader.opening import Opened
-from loader.order.mixture import MAX_ROWS, Mixture
+from loader.order import resuming
+from loader.order.mixture import Mixture
+from loader.order.schedule import Schedule
 from loader.source import Source, weight_of, whole_number
 from loader.state import Plan, ShuffleWindow, SourceState, State
 from loader.stored.prepared import PreparedSource
@@ -45,37 +47,43 @@ def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, uni
     return Plan(0, changes, epochs, sorted(name for name in epochs if sources[name].on_exhausted != "redistribute"))
 
 
+def _mixture(plans: list[Plan], schedule: Schedule, known: Mapping[str, SourceState]) -> Mixture:
+    def rows_in(name: str, epochs: int) -> int | None:
+        return (known[name].rows or 0) * epochs or (known[name].ends or {}).get(epochs)
+
+    return Mixture(plans, schedule.spans_before, rows_in)
+
+
 class Order:
-    def __init__(self, sources: Opened, plan: Plan, batch_size: int, version: int | None = None) -> None:
+    """The rows that it locates and reads are whole spans, which its schedule cuts into the rows of steps."""
+
+    def __init__(self, sources: Opened, plan: Plan, schedule: Schedule, version: int | None = None) -> None:
         """With no `version`, a new run takes the newest order, and a resumed one keeps its own."""
-        plan, self._version = replace(plan, order_version=version or states.ORDER_VERSIONS[-1]), version
-        self.sources, self.batch_size, self.plans = sources, batch_size, [plan]
+        newest = states.ORDER_VERSIONS[-1]
+        self._version = None if version is None else whole_number("order_version", version, 1, newest)
+        plan = replace(plan, order_version=self._version or newest)
+        self.sources, self.schedule, self.plans = sources, schedule, [plan]
         self.streamed = {name: s for name, s in sources.items() if not isinstance(s, PreparedSource)}
-        self._plan = plan
+        self._plan, self._schedule = plan, schedule  # As they were asked for, without a state's history.
         self._retired: dict[str, SourceState] = {}  # Sources of earlier plans, which may come back.
         self.rebuild_mixture()
 
     def rebuild_mixture(self) -> None:
         known = self._retired | {name: source.state for name, source in self.sources.items()}
-
-        def rows_in(name: str, epochs: int) -> int | None:
-            return (known[name].rows or 0) * epochs or (known[name].ends or {}).get(epochs)
-
-        self.mixture = Mixture(self.plans, self.batch_size, rows_in)
+        self.mixture = _mixture(self.plans, self.schedule, known)
 
     @property
     def steps(self) -> int | None:
         """The whole steps that there are, as far as is known."""
-        return None if self.mixture.end is None else self.mixture.end // self.batch_size
-
-    @property
-    def max_steps(self) -> int:
-        return MAX_ROWS // self.batch_size
+        return None if self.mixture.end is None else self.schedule.steps_in(self.mixture.end)
 
     def check_step(self, step: int) -> None:
-        require(
-            step <= self.max_steps, f"step {step:,} is too far: a run has at most {self.max_steps:,} steps of this size"
-        )
+        most = self.schedule.max_steps
+        require(step <= most, f"step {step:,} is too far: a run has at most {most:,} steps of this size")
+
+    def taken(self, step: int) -> dict[str, int]:
+        """The spans of each source that earlier steps have begun."""
+        return self.mixture.taken(self.schedule.spans_before(step))
 
     def locate(self, rows: np.ndarray) -> list[tuple[str, np.ndarray, np.ndarray]]:
         """For each source that has some of these ascending rows: their places among them, and their numbers in it."""
@@ -93,75 +101,67 @@ class Order:
     def follow(self, step: int) -> None:
         """Move the streamed sources to the start of a step, whichever of the rows before it this rank has read."""
         if self.streamed:
-            taken = self.mixture.taken(step * self.batch_size)
+            taken = self.taken(step)
             for name, source in self.streamed.items():
                 source.reach(taken[name])
 
     def stays_in_windows(self, states: Mapping[str, SourceState], step: int) -> bool:
         """Whether the streamed sources reach the start of a step inside the windows where these states have them."""
-        taken = self.mixture.taken(step * self.batch_size) if self.streamed else {}
+        taken = self.taken(step) if self.streamed else {}
         windows = {name: states[name].window or ShuffleWindow() for name in self.streamed}
         return all(taken[name] <= window.first_row + (window.rows or 0) for name, window in windows.items())
 
     def source_states(self, step: int) -> dict[str, SourceState]:
-        taken = self.mixture.taken(step * self.batch_size) if self.streamed else {}
+        taken = self.taken(step) if self.streamed else {}
         streamed = {name: source.state_after(taken[name]) for name, source in self.streamed.items()}
         return self._retired | {name: source.state for name, source in self.sources.items()} | streamed
 
     def resume(self, state: State, remix: bool) -> None:
         """Take over a state's history. Nothing changes if it is refused."""
-        self.check_step(state.step)
-        resumed, faults = {}, []
-        for name in self.sources.keys() & state.sources.keys():
-            saved, source = state.sources[name], self.sources[name]
-            identity = source.state.identity
-            if name in self.streamed:
-                resumed[name] = self.streamed[name].listing_for(saved)
-                identity = self.streamed[name].identity_of(resumed[name])
-            faults += states.differences(saved.identity, identity, f" of source {name!r}")
-        if faults:
-            raise UsageError(f"the state is from another run: {'; '.join(faults)}. Give other data another name")
-        dropped = {saved.identity["data"]: name for name, saved in state.sources.items() if name not in self.sources}
-        for name in sorted(self.sources.keys() - state.sources.keys()):
-            if old := dropped.get(self.sources[name].state.identity["data"]):
-                raise UsageError(f"the state knows {name!r} as {old!r}; keep that name, or its rows would come again")
-        last = state.plans[-1]
-        wanted = replace(self._plan, order_version=self._version or last.order_version)
-        is_new = replace(last, step=0) != wanted
-        if is_new and not remix:
-            was, now = set(last.phases[0][1]), set(self.sources)
-            what = "the weights, phases or caps have changed"
-            if wanted.order_version != last.order_version:
-                what = f"order_version has changed from {last.order_version} to {wanted.order_version}"
-            if was != now:
-                what = f"the sources have changed from {some(sorted(was))} to {some(sorted(now))}"
+        saved, step = Schedule(state.sizes), state.step
+        resuming.check_span(saved, self._schedule)
+        require(step <= saved.max_steps, f"the state's step {step:,} is too far: no run has that many rows")
+        listings = {
+            name: s.listing_for(state.sources[name]) for name, s in self.streamed.items() if name in state.sources
+        }
+        identities = {name: source.state.identity for name, source in self.sources.items()}
+        identities |= {name: self.streamed[name].identity_of(listing) for name, listing in listings.items()}
+        resuming.check_sources(state, identities)
+        wanted = replace(self._plan, order_version=self._version or state.plans[-1].order_version)
+        new_plan = resuming.changed_plan(state.plans[-1], wanted)
+        if (changes := new_plan + resuming.changed_sizes(saved, self._schedule, step)) and not remix:
             raise UsageError(
-                f"{what} since the state was saved; if that is meant, call load_state_dict(state, remix=True)"
+                f"{' and '.join(changes)} since the state was saved; "
+                "if that is meant, call load_state_dict(state, remix=True)"
             )
         for name, source in self.streamed.items():
             source.check_state(state.sources.get(name))
+        if new_plan:
+            resuming.check_remix(state, self.sources, wanted, saved, _mixture(state.plans, saved, state.sources))
         for name, source in self.streamed.items():
-            source.resume(state.sources.get(name), resumed.get(name))
-        self.plans = state.plans
-        if is_new:
-            self.plans = [plan for plan in state.plans if plan.step < state.step] + [replace(wanted, step=state.step)]
-        self._retired = {name: saved for name, saved in state.sources.items() if name not in self.sources}
+            source.resume(state.sources.get(name), listings.get(name))
+        self.plans, self.schedule = state.plans, saved.followed_by(self._schedule, step)
+        if new_plan:
+            self.plans = [plan for plan in state.plans if plan.step < step] + [replace(wanted, step=step)]
+        self._retired = {name: place for name, place in state.sources.items() if name not in self.sources}
         self.rebuild_mixture()
 
 
 class ValidationOrder(Order):
     """Each source's rows once, one source after another. Rows of padding fill the last step."""
 
-    def __init__(self, sources: Opened, plan: Plan, batch_size: int, version: int | None, width: int, drop_last: bool):
-        super().__init__(sources, plan, batch_size, version)
+    def __init__(self, sources: Opened, plan: Plan, schedule: Schedule, version: int | None, drop_last: bool) -> None:
+        super().__init__(sources, plan, schedule, version)
         prepared = {name: source for name, source in sources.items() if isinstance(source, PreparedSource)}
         self._names = sorted(prepared)
         self._starts = np.cumsum([0, *(prepared[name].rows for name in self._names)])
-        self._padding, self._drop_last = padding(prepared[self._names[0]].data.array, width), drop_last
+        self._padding, self._drop_last = padding(prepared[self._names[0]].data.array, schedule.span + 1), drop_last
 
     @property
     def steps(self) -> int:
-        return (int(self._starts[-1]) + (0 if self._drop_last else self.batch_size - 1)) // self.batch_size
+        spans = int(self._starts[-1])
+        whole = self.schedule.steps_in(spans)
+        return whole + (not self._drop_last and self.schedule.tokens_before(whole) < spans * self.schedule.span)
 
     def locate(self, rows: np.ndarray) -> list[tuple[str, np.ndarray, np.ndarray]]:
         borders = rows.searchsorted(self._starts)

@@ -2,11 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from corpus_cli.core.settings import require
-from loader.source import MAX_SIZE, whole_number
+from loader.order.schedule import Schedule, Scheduled, Stage, changes_of, size_at
+from loader.source import whole_number
+
+
+class Shape(NamedTuple):
+    """The sizes of one step."""
+
+    context_length: int
+    global_batch_size: int
+    micro_batch_size: int
+    accumulation_steps: int
 
 
 def _merged(skip: Iterable[tuple[int, int] | range]) -> list[range]:
@@ -25,34 +37,40 @@ def _merged(skip: Iterable[tuple[int, int] | range]) -> list[range]:
 
 @dataclass(frozen=True)
 class Share:
-    batch_size: int
-    micro_batch_size: int
     rank: int
     ranks: int
+    micro_batch_sizes: dict[int, int]  # From each step on. 0 stands for the rank's whole share.
     end: int | None
     skipped: list[range]  # Sorted, and apart.
 
     @staticmethod
     def of(
-        batch_size: int,
-        micro_batch_size: int | None,
-        rank: int,
-        ranks: int,
-        steps: int | None,
-        skip: Iterable[tuple[int, int] | range],
+        rank: int, ranks: int, micro: Scheduled | None, steps: int | None, skip: Iterable[tuple[int, int] | range]
     ) -> "Share":
-        batch_size = whole_number("global_batch_size", batch_size, 1, MAX_SIZE)
-        require(batch_size % ranks == 0, f"world_size {ranks} must divide global_batch_size {batch_size}")
-        rows = batch_size // ranks
-        micro = rows if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
-        require(rows % micro == 0, f"micro_batch_size {micro} must divide a rank's {rows} rows of global_batch_size")
-        end = None if steps is None else whole_number("steps", steps, 0)
-        return Share(batch_size, micro, rank, ranks, end, _merged(skip or ()))
+        sizes = {0: 0} if micro is None else changes_of("micro_batch_size", micro)
+        return Share(
+            rank, ranks, sizes, None if steps is None else whole_number("steps", steps, 0), _merged(skip or ())
+        )
 
-    @property
-    def batches(self) -> int:
-        """Micro-batches in a step."""
-        return self.batch_size // self.ranks // self.micro_batch_size
+    def changes(self, schedule: Schedule) -> list[int]:
+        """The steps at which batches may take another shape, from 0 on."""
+        return sorted({*self.micro_batch_sizes, *(stage.step for stage in schedule.stages)})
+
+    def shape(self, schedule: Schedule, step: int) -> Shape:
+        _, size, length, *_ = schedule.at(step)
+        where = f" at step {step:,}" if step or len(schedule.stages) > 1 else ""
+        require(size % self.ranks == 0, f"world_size {self.ranks} must divide global_batch_size {size}{where}")
+        rows = size // self.ranks
+        micro = size_at(self.micro_batch_sizes, step) or rows
+        require(
+            rows % micro == 0, f"micro_batch_size {micro} must divide a rank's {rows} rows of global_batch_size{where}"
+        )
+        return Shape(length, size, micro, rows // micro)
+
+    def largest_batch(self, schedule: Schedule, first: int = 0) -> int:
+        """In tokens, from a step on. It refuses sizes that the ranks cannot share out."""
+        shapes = [self.shape(schedule, step) for step in (first, *self.changes(schedule)) if step >= first]
+        return max(shape.micro_batch_size * shape.context_length for shape in shapes)
 
     def steps_from(self, step: int, most: int, data_end: int | None) -> range:
         """The next steps in a row that the run takes. None are left if it is empty."""
@@ -60,12 +78,19 @@ class Share:
         stops = [step + most, self.end, data_end, *(gap.start for gap in self.skipped if gap.start > step)]
         return range(step, min(stop for stop in stops if stop is not None))
 
-    def count(self, data_end: int | None) -> int | None:
+    def count(self, schedule: Schedule, data_end: int | None) -> int | None:
+        """The batches in the whole run. Steps before a remix may have a size that these ranks do not divide."""
         end = min((end for end in (self.end, data_end) if end is not None), default=None)
-        return end and end - sum(max(0, min(gap.stop, end) - gap.start) for gap in self.skipped)
+        if end is None:
+            return None
+        total = 0
+        for start, stop in pairwise([*(step for step in self.changes(schedule) if step < end), end]):
+            steps = stop - start - sum(max(0, min(gap.stop, stop) - max(gap.start, start)) for gap in self.skipped)
+            micro = size_at(self.micro_batch_sizes, start)
+            total += steps * (-(-schedule.at(start).batch_size // (self.ranks * micro)) if micro else 1)
+        return total
 
-    def rows(self, steps: range) -> np.ndarray:
-        size = self.batch_size // self.ranks
-        return (
-            np.arange(steps.start, steps.stop)[:, None] * self.batch_size + self.rank * size + np.arange(size)
-        ).ravel()
+    def rows(self, stage: Stage, steps: range) -> np.ndarray:
+        size = stage.batch_size // self.ranks
+        firsts = stage.row_at(steps.start) + self.rank * size + np.arange(len(steps)) * stage.batch_size
+        return (firsts[:, None] + np.arange(size)).ravel()

@@ -1,0 +1,132 @@
+"""How the one sequence of spans is cut into rows and steps. It is part of the stored format.
+
+Sources, the shuffle and the mixture deal in spans of `max_context_length` tokens, and know nothing of steps. Laid end
+to end, the spans make one line of tokens. Each step takes the next `batch_size` rows of that line, and a row of
+`context_length` tokens starts at a multiple of that length, so no row crosses from one span into the next.
+
+A new context length may find the line at a place that is no multiple of it. Its first row then holds only the tokens up
+to the next multiple, and is padded. So a change repeats and skips nothing, and costs less than one row.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from corpus_cli.core.settings import require
+from loader.order.mixture import MAX_ROWS
+from loader.source import MAX_SIZE, whole_number
+from loader.state import Sizes
+from loader.stored.token_array import counting
+
+Scheduled = int | Mapping[int, int]  # One size, or sizes from steps on.
+
+
+def changes_of(name: str, given: Scheduled) -> dict[int, int]:
+    """A size from each step on, in the order of the steps."""
+    if not isinstance(given, Mapping):
+        return {0: whole_number(name, given, 1, MAX_SIZE)}
+    changes = {
+        whole_number(f"a step in {name}", step, 0): whole_number(f"{name} at step {step}", size, 1, MAX_SIZE)
+        for step, size in given.items()
+    }
+    require(0 in changes, f"{name} needs a size at step 0, as in {{0: 256, 1000: 512}}")
+    return dict(sorted(changes.items()))
+
+
+def size_at(changes: Mapping[int, int], step: int) -> int:
+    steps = list(changes)
+    return changes[steps[bisect_right(steps, step) - 1]]
+
+
+class Stage(NamedTuple):
+    """The steps from `step` on that have one shape. Rows are numbered as if the whole line had this length of row."""
+
+    step: int
+    batch_size: int
+    context_length: int
+    first_row: int
+    served: int  # Tokens of the first row that earlier steps have taken.
+
+    def row_at(self, step: int) -> int:
+        return self.first_row + (step - self.step) * self.batch_size
+
+    def tokens_before(self, step: int) -> int:
+        return self.row_at(step) * self.context_length + self.served * (step == self.step)
+
+
+class Schedule:
+    def __init__(self, sizes: Sizes) -> None:
+        self.span = sizes.max_context_length
+        self.stages: list[Stage] = []
+        for step, batch_size, length in sizes.changes:
+            last = self.stages[-1] if self.stages else None
+            if not last or (last.batch_size, last.context_length) != (batch_size, length):
+                start = last.tokens_before(step) if last else 0
+                self.stages.append(Stage(step, batch_size, length, *divmod(start, length)))
+        self.sizes = Sizes(self.span, [stage[:3] for stage in self.stages])
+        self._steps = [stage.step for stage in self.stages]
+        self.max_steps = MAX_ROWS
+        for stage, stop in self.until(MAX_ROWS):
+            if stage.row_at(stop) > MAX_ROWS:
+                self.max_steps = stage.step + max(0, MAX_ROWS - stage.first_row) // stage.batch_size
+                break
+
+    @staticmethod
+    def of(context_length: Scheduled, batch_size: Scheduled, max_context_length: int | None) -> "Schedule":
+        lengths, sizes = changes_of("context_length", context_length), changes_of("global_batch_size", batch_size)
+        span = max(lengths.values())
+        if max_context_length is None:
+            fix = f"give max_context_length={span}, or the longest that this run may ever use"
+            require(span == min(lengths.values()), f"a context_length that changes needs a limit; {fix}")
+        else:
+            span = whole_number("max_context_length", max_context_length, 1, MAX_SIZE)
+        for length in lengths.values():
+            require(span % length == 0, f"context_length {length} must divide max_context_length {span}")
+        steps = sorted(lengths | sizes)
+        return Schedule(Sizes(span, [(step, size_at(sizes, step), size_at(lengths, step)) for step in steps]))
+
+    def at(self, step: int) -> Stage:
+        return self.stages[bisect_right(self._steps, step) - 1]
+
+    def until(self, end: int) -> Iterator[tuple[Stage, int]]:
+        """The stages that have steps before `end`, each with the step that it stops before."""
+        for stage, stop in zip(self.stages, [*self._steps[1:], end]):
+            if stage.step < end:
+                yield stage, min(stop, end)
+
+    def changes_from(self, step: int) -> list[tuple[int, int, int]]:
+        """The sizes at `step`, and every change after it."""
+        return [(step, *self.at(step)[1:3]), *self.sizes.changes[bisect_right(self._steps, step) :]]
+
+    def followed_by(self, other: "Schedule", step: int) -> "Schedule":
+        past = [change for change in self.sizes.changes if change[0] < step]
+        return Schedule(Sizes(self.span, past + other.changes_from(step)))
+
+    def tokens_before(self, step: int) -> int:
+        return self.at(step).tokens_before(step)
+
+    def spans_before(self, step: int) -> int:
+        """The spans that earlier steps have begun."""
+        return -(-self.tokens_before(step) // self.span)
+
+    def steps_in(self, spans: int) -> int:
+        """The whole steps that the first spans fill."""
+        tokens = spans * self.span
+        stage = self.stages[bisect_right(self.stages, tokens, key=lambda stage: stage.tokens_before(stage.step)) - 1]
+        return stage.step + (tokens // stage.context_length - stage.first_row) // stage.batch_size
+
+    def steps_holding(self, spans: np.ndarray, starts: np.ndarray, stops: np.ndarray, end: int) -> np.ndarray:
+        """The steps before `end` that take any of the tokens `starts[i]:stops[i]` of span `spans[i]`, sorted."""
+        found = [np.zeros(0, np.int64)]
+        for stage, stop in self.until(end):
+            first_span, first_token = divmod(stage.tokens_before(stage.step), self.span)
+            here = (spans >= first_span) & (spans < self.spans_before(stop))
+            here &= (spans > first_span) | (stops > first_token)
+            rows = spans[here] * (self.span // stage.context_length) - stage.first_row
+            firsts = np.maximum(rows + starts[here] // stage.context_length, 0) // stage.batch_size
+            lasts = (rows + (stops[here] - 1) // stage.context_length) // stage.batch_size
+            counts = (np.minimum(lasts + 1, stop - stage.step) - firsts).clip(0)
+            found.append(stage.step + firsts.repeat(counts) + counting(counts))
+        return np.unique(np.concatenate(found))
