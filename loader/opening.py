@@ -117,4 +117,8 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
             cache = cache or Cache(options.cache_folder, options.cache_limit)
             with cache_errors(cache.folder):
                 opened[name] = StreamedSource(name, source, vocabulary, options, cache)
+    if options.exclude is not None:
+        from loader.selecting.exclusion import exclude
+
+        exclude(options.exclude, opened)
     return opened, vocabulary

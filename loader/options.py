@@ -1,7 +1,7 @@
 """The arguments of a TokenLoader that shape how its sources are opened, and how errors speak of them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -21,7 +21,7 @@ class Options:
     packing: str
     seed: int
     split: str
-    exclude: StrPath | Iterable[str] | None
+    exclude: StrPath | Iterable[str] | Mapping[str, StrPath | Iterable[str]] | None
     verify: bool
     tokenizer: StrPath | None
     eos_token: str | None

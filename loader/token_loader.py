@@ -47,7 +47,7 @@ class TokenLoader:
         lock: A lock file that the lone workspace must match.
         verify: Check every byte that is served against its checksum. Remote sources always do.
         skip: Steps to leave out, as in [(1000, 1010)] for 1000 to 1009. The others keep their numbers and rows.
-        exclude: Documents to take out, by name: a list, or a file with one a line. Nothing else moves.
+        exclude: Documents to take out, by name: a list, a file, or a dict of those by source. Nothing else moves.
         phases: New weights from a step on, as in {9000: {"web": 0.3}}.
         weights_in: Whether weights are shares of "tokens" or of "documents".
         shift_labels: Whether a label is the next token. Give False to a model that shifts labels itself.
@@ -91,7 +91,7 @@ class TokenLoader:
         lock: StrPath | None = None,
         verify: bool = False,
         skip: Iterable[tuple[int, int] | range] = (),
-        exclude: StrPath | Iterable[str] | None = None,
+        exclude: StrPath | Iterable[str] | Mapping[str, StrPath | Iterable[str]] | None = None,
         phases: Phases | None = None,
         weights_in: str = "tokens",
         shift_labels: bool = True,

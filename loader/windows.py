@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.settings import require
-from loader.batches import widen
+from loader.batches import id_pairs, widen
 from loader.permutation import key_of, permute
 from loader.source import StrPath, whole_number
-from loader.stored.rows import ConcatRows, count_windows
+from loader.stored.tables import ConcatRows, count_windows
+from loader.stored.view import View
 from loader.stored.workspaces import Workspaces
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -44,7 +45,8 @@ class SlidingWindowDataset(Dataset[Pair]):
 
     Args:
         data: A workspace's folder, whose shards are read as one run of ids, or a 1-D array of ids.
-        context_length: Ids in a window. Its targets are the same ids moved on by one.
+        context_length: Ids in a window. Its targets are the same ids moved on by one, with -100 for those of
+            a conversation that are not the assistant's.
         stride: Ids from the start of one window to that of the next. By default windows do not overlap.
         split: Of a workspace: "train" or "validation".
         subset: Of a workspace: read only the shards that `corpus download --subset` gave this name.
@@ -73,7 +75,7 @@ class SlidingWindowDataset(Dataset[Pair]):
             self.name, self.manifest_sha256 = str(prepared.workspace.root), prepared.manifest_sha256
             self.vocab_size, self.eos_id = prepared.array.vocabulary.size, prepared.array.vocabulary.eos_id
             self.token_count, self._dtype = prepared.array.tokens, prepared.array.dtype
-            self._windows = ConcatRows(prepared.array, self.context_length, self.stride)
+            self._windows = ConcatRows(View(prepared.array), self.context_length, self.stride)
         else:
             ids = data if isinstance(data, np.memmap) else np.asarray(data)
             require(ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "data must be a 1-D array of integers")
@@ -114,22 +116,21 @@ class SlidingWindowDataset(Dataset[Pair]):
 
     def gather(self, indices: np.ndarray, batch_size: int) -> Iterator[Pair]:
         """These windows in batches. They are located together, and each batch is then one copy."""
-        batches: Iterator[tuple[int, Any]]
+        shape = self.context_length, self._dtype, self.contiguous
         if self._ids is None:
-            batches = (self._windows or self._reopen()).read(indices, with_spans=False).gather(batch_size)
+            pairs = id_pairs((self._windows or self._reopen()).read(indices, with_spans=False), batch_size, *shape)
         else:
             view = sliding_window_view(self._ids, self.context_length + 1)[:: self.stride]
             chosen = np.split(indices, range(batch_size, len(indices), batch_size))
-            batches = ((len(part), np.ascontiguousarray(view[part])) for part in chosen)
-        for count, rows in batches:
-            inputs, targets = widen(rows, count, self.context_length, self._dtype, self.contiguous)
+            pairs = (widen(np.ascontiguousarray(view[part]), len(part), *shape) for part in chosen)
+        for inputs, targets in pairs:
             yield torch.from_numpy(inputs), torch.from_numpy(targets)
 
     def _reopen(self) -> ConcatRows:
         prepared = Workspaces().open(self.name, self.split, subset=self.subset)
         if prepared.manifest_sha256 != self.manifest_sha256:
             raise CorpusError(f"{self.name} was tokenized anew since this dataset was made; make the dataset again")
-        self._windows = ConcatRows(prepared.array, self.context_length, self.stride)
+        self._windows = ConcatRows(View(prepared.array), self.context_length, self.stride)
         return self._windows
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,7 +12,8 @@ import pytest
 
 from loader import CorpusError, TokenLoader
 from loader.stored import maps
-from loader.stored.rows import ConcatRows
+from loader.stored.tables import ConcatRows
+from loader.stored.view import View
 from loader.stored.workspaces import Workspaces
 from tests.support import prepare, prose, stored_documents
 from tests.test_token_loader import T
@@ -49,7 +50,7 @@ def test_all_loaders_share_one_budget_of_maps_and_serve_the_same_past_it(sources
 
 def test_located_rows_keep_their_maps_alive_and_no_longer(sources):
     ids = [token for document in stored_documents(sources["a"]) for token in document]
-    table = ConcatRows(Workspaces().open(sources["a"]).array, T, T)
+    table = ConcatRows(View(Workspaces().open(sources["a"]).array), T, T)
     count, rows = table.count, table.read(np.arange(table.count), with_spans=False)
     del table
     assert mapped(sources["a"]) == 8

@@ -52,7 +52,7 @@ def provenance(order: Order, step: int) -> list[dict[str, Any]]:
     rows = range(stage.row_at(step), stage.row_at(step + 1))
     spans = np.arange(rows[0] // per_span, rows[-1] // per_span + 1)
     names = {int(place): name for name, places, _ in order.locate(spans) for place in places}
-    stretches = order.read(spans, with_spans=True).spans or []
+    stretches = order.read(spans, with_spans=True).spans_by_row()
     found = []
     for number, row in enumerate(rows):
         index, first = row // per_span - int(spans[0]), row % per_span * length
@@ -64,4 +64,5 @@ def provenance(order: Order, step: int) -> list[dict[str, Any]]:
                 place = {"row": number, "start": start - first, "tokens": tokens, "source": names[index]}
                 document = f"{stretch.shard.name}:{stretch.record}"
                 found.append(place | {"url": stretch.shard.source, "record": stretch.record, "document": document})
+                found[-1] |= {"excluded": True} if stretch.is_excluded else {}
     return found

@@ -16,7 +16,6 @@ from loader.source import Source, weight_of, whole_number
 from loader.state import Plan, ShuffleWindow, SourceState, State
 from loader.stored.prepared import PreparedSource
 from loader.stored.rows import Rows, padding
-from loader.stored.token_array import Span
 
 Phases = Mapping[int, Mapping[str, float]]
 
@@ -27,7 +26,7 @@ def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, uni
     rows_per_unit = dict.fromkeys(sources, 1.0)
     for name, source in opened.items():
         if isinstance(source, PreparedSource):
-            units = source.tokens / context_length if unit == "tokens" else source.data.array.documents
+            units = source.tokens / context_length if unit == "tokens" else source.documents
             rows_per_unit[name] = source.rows / units if len(sources) > 1 else 1.0
         else:
             require(unit == "tokens", f"{name!r} is streamed, so its documents are uncounted; weigh by tokens")
@@ -175,7 +174,6 @@ class ValidationOrder(Order):
         real = int(rows.searchsorted(self._starts[-1]))
         groups = [(np.arange(real), super().read(rows[:real], with_spans))] if real else []
         if count := len(rows) - real:
-            spans: list[list[Span]] | None = [[] for _ in range(count)] if with_spans else None
-            empty = Rows.of(self._padding * count, np.zeros(count, np.int64), spans)
+            empty = Rows.of(self._padding * count, np.zeros(count, np.int64))
             groups.append((np.arange(real, len(rows)), empty))
         return Rows.merge(groups)

@@ -1,13 +1,12 @@
 """Best-fit packing: documents stay whole where they fit, longer ones are split, and no token is dropped."""
 
-import hashlib
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 import numpy as np
 
-from corpus_cli.core.token_files import INDEX
-from loader.stored.token_array import ShardFile, TokenArray, counting
+from loader.stored.token_array import counting
+from loader.stored.view import View
 
 GROUP = 1 << 17  # Documents that are packed together. It is part of the order.
 
@@ -51,51 +50,38 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return assigned
 
 
-def _offsets(shard: ShardFile) -> np.ndarray:
-    """They are checked against their hash, as an index made from damaged ones would outlive the shard's repair."""
-    data, layout, size = shard.map(), shard.file.layout, INDEX.itemsize * shard.file.document_count
-    offsets = data[layout.offsets : layout.offsets + size + INDEX.itemsize]
-    digest = hashlib.sha256(offsets)
-    digest.update(data[layout.records : layout.records + size])
-    if digest.hexdigest() != shard.file.index_sha256:
-        raise shard.fault("is damaged: its document offsets do not match their hash")
-    return np.frombuffer(offsets, INDEX)
-
-
-def _groups(array: TokenArray) -> Iterator[np.ndarray]:
-    """The borders of GROUP documents at a time, across shards."""
-    held, room = [np.zeros(1, np.int64)], GROUP
-    for start, shard in zip(array.starts, array.shards):
-        ends = _offsets(shard)[1:]
-        while len(ends):
-            held.append(start + ends[:room])
-            ends, room = ends[room:], room - len(held[-1])
+def _groups(view: View) -> Iterator[np.ndarray]:
+    """The starts and the lengths of GROUP documents at a time, across shards."""
+    held, room = [], GROUP
+    for documents in map(np.array, view.documents_by_shard()):
+        while documents.size:
+            held.append(documents[:, :room])
+            documents, room = documents[:, room:], room - held[-1].shape[1]
             if not room:
-                yield np.concatenate(held)
-                held, room = [held[-1][-1:]], GROUP
-    if room < GROUP:
-        yield np.concatenate(held)
+                yield np.hstack(held)
+                held, room = [], GROUP
+    if held:
+        yield np.hstack(held)
 
 
-def packed_groups(array: TokenArray, capacity: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def packed_groups(view: View, capacity: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each group: how many pieces each row has, and the start and length of each piece."""
-    for borders in _groups(array):
+    for firsts, sizes in _groups(view):
         # A document gives whole rows, each with the next id as its last label, and then a rest that is packed.
-        whole = (np.diff(borders) - 1) // capacity
-        rest_starts = borders[:-1] + whole * capacity
-        rest_lengths = borders[1:] - rest_starts
+        whole = (sizes - 1) // capacity
+        rest_starts, rest_lengths = firsts + whole * capacity, sizes - whole * capacity
         rows = best_fit(rest_lengths, capacity)
         order = rows.argsort(kind="stable")
-        starts = np.concatenate([borders[:-1].repeat(whole) + counting(whole) * capacity, rest_starts[order]])
+        starts = np.concatenate([firsts.repeat(whole) + counting(whole) * capacity, rest_starts[order]])
         lengths = np.concatenate([np.full(whole.sum(), capacity + 1), rest_lengths[order]])
         yield np.concatenate([np.ones(whole.sum(), np.int64), np.bincount(rows)]), np.column_stack([starts, lengths])
 
 
 class MemoryIndex:
-    """The packing of an array that is small enough for each process to pack on its own."""
+    """The packing of a source that is small enough for each process to pack on its own."""
 
-    def __init__(self, array: TokenArray, capacity: int) -> None:
-        groups = [(np.zeros(0, np.int64), np.zeros((0, 2), np.int64)), *packed_groups(array, capacity)]
+    def __init__(self, view: View, capacity: int) -> None:
+        groups = [(np.zeros(0, np.int64), np.zeros((0, 2), np.int64)), *packed_groups(view, capacity)]
         self._counts, self._pieces = map(np.concatenate, zip(*groups))
         self._firsts, self.count = self._counts.cumsum() - self._counts, len(self._counts)
 

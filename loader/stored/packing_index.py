@@ -18,7 +18,8 @@ from loader.options import cache_errors
 from loader.permutation import key_of
 from loader.stored.maps import map_file
 from loader.stored.packing import packed_groups
-from loader.stored.token_array import TokenArray, counting
+from loader.stored.token_array import counting
+from loader.stored.view import View
 
 VERSION = 2
 
@@ -34,9 +35,9 @@ def _mix(values: np.ndarray) -> np.ndarray:
 
 
 class CachedIndex:
-    def __init__(self, array: TokenArray, capacity: int, cache: Path) -> None:
-        self._array, self._capacity, self._cache = array, capacity, cache
-        self._key = key_of(VERSION, array.identity, capacity) >> 1
+    def __init__(self, view: View, capacity: int, cache: Path) -> None:
+        self._view, self._capacity, self._cache = view, capacity, cache
+        self._key = key_of(VERSION, view.identity, capacity) >> 1
         self._folder = cache / "packing" / f"{self._key:016x}"
         with cache_errors(cache):
             try:
@@ -98,7 +99,7 @@ class CachedIndex:
             leftover.unlink()
         rows = total = 0
         with atomic_file(self._folder / "rows") as row_file, atomic_file(self._folder / "pieces") as piece_file:
-            for counts, pieces in packed_groups(self._array, self._capacity):
+            for counts, pieces in packed_groups(self._view, self._capacity):
                 checksums = self._checksums(rows + np.arange(len(counts)), counts, pieces)
                 row_file.write(np.column_stack([total + counts.cumsum() - counts, checksums]).astype(INDEX).data)
                 piece_file.write(pieces.astype(INDEX).data)

@@ -7,32 +7,38 @@ from loader.permutation import key_of, permute
 from loader.state import SourceState
 from loader.stored import packing
 from loader.stored.packing_index import CachedIndex
-from loader.stored.rows import ConcatRows, PackedRows, Rows, RowTable
+from loader.stored.rows import Rows
+from loader.stored.tables import ConcatRows, PackedRows, RowTable
 from loader.stored.token_array import TokenArray
+from loader.stored.view import Selection, View
 from loader.stored.workspaces import Prepared
 
 
-def row_table(array: TokenArray, options: Options, *, cached: bool) -> RowTable:
+def row_table(
+    array: TokenArray, options: Options, *, cached: bool, selection: Selection | None = None, first: int = 0
+) -> RowTable:
     """Packing reads every offset, so with `cached` one process does it for an array of more than one group."""
-    length = options.context_length
+    view, length = View(array, selection), options.context_length
     if options.packing == "concat":
-        return ConcatRows(array, length, length)
+        return ConcatRows(view, length, length, first)
     if cached and array.documents > packing.GROUP:
-        return PackedRows(array, length, CachedIndex(array, length, options.cache_folder))
-    return PackedRows(array, length, packing.MemoryIndex(array, length))
+        return PackedRows(view, length, CachedIndex(view, length, options.cache_folder))
+    return PackedRows(view, length, packing.MemoryIndex(view, length))
 
 
 class PreparedSource:
     """The rows of a validation split come in their stored order."""
 
-    def __init__(self, name: str, data: Prepared, options: Options) -> None:
+    def __init__(self, name: str, data: Prepared, options: Options, selection: Selection | None = None) -> None:
         self.name, self.data = name, data
         self._seed = options.seed if options.split == "train" else None
-        self._table = row_table(data.array, options, cached=True)
-        self.rows = self._table.count
+        self.table = row_table(data.array, options, cached=True, selection=selection)
+        view = self.table.view
         # In one pass.
-        self.tokens = data.array.tokens if options.packing == "best_fit" else self.rows * options.context_length
-        self.state = SourceState({"data": data.array.identity[:32]}, self.rows)
+        self.rows, self.documents = self.table.count, view.documents
+        self.tokens = view.tokens if options.packing == "best_fit" else self.rows * options.context_length
+        chosen = {"selection": f"{view.documents:,} documents"} if selection else {}
+        self.state = SourceState({"data": view.identity[:32], **chosen}, self.rows)
 
     def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
         """The rows with these ascending numbers, counted across passes."""
@@ -44,4 +50,4 @@ class PreparedSource:
             indices = permute(
                 indices, self.rows, keys if len(keys) == 1 else keys.repeat(np.diff(firsts, append=len(epochs)))
             )
-        return self._table.read(indices, with_spans)
+        return self.table.read(indices, with_spans)

@@ -1,20 +1,20 @@
-"""Rows of T + 1 ids: even cuts of a token array, or documents packed whole."""
+"""Rows of T + 1 ids, located in their files and then copied a batch at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 
-from loader.stored.token_array import Span, TokenArray
+from loader.stored.stretches import Span, Spans, Stretches
+from loader.stored.token_array import TokenArray
 
 
-def count_windows(tokens: int, context_length: int, stride: int) -> int:
-    return max(0, 1 + (tokens - (context_length + 1)) // stride)
+def padding(array: TokenArray, width: int) -> bytes:
+    return np.full(width, array.vocabulary.eos_id, array.dtype).tobytes()
 
 
-def _repeated(data: bytes, count: int) -> np.ndarray:
+def repeated(data: bytes, count: int) -> np.ndarray:
     buffers = np.empty(count, object)
     buffers.fill(memoryview(data))
     return buffers
@@ -29,13 +29,14 @@ class Rows:
     stops: np.ndarray
     counts: np.ndarray  # Of each row's parts.
     filled: np.ndarray  # Ids in each row that are not padding.
-    spans: list[list[Span]] | None = None
+    spans: Spans | None = None  # Only if they were asked for.
+    untrained: Stretches | None = None  # The ids whose labels are ignored: excluded, or under a conversation's mask.
 
     @staticmethod
-    def of(data: bytes, filled: np.ndarray, spans: list[list[Span]] | None) -> "Rows":
+    def of(data: bytes, filled: np.ndarray) -> "Rows":
         """The rows that lie end to end in `data`."""
         borders = np.arange(len(filled) + 1) * (len(data) // len(filled))
-        return Rows(_repeated(data, len(filled)), borders[:-1], borders[1:], np.ones_like(filled), filled, spans)
+        return Rows(repeated(data, len(filled)), borders[:-1], borders[1:], np.ones_like(filled), filled)
 
     @staticmethod
     def merge(groups: list[tuple[np.ndarray, "Rows"]]) -> "Rows":
@@ -44,14 +45,14 @@ class Rows:
             return groups[0][1]
         order = np.concatenate([places for places, _ in groups]).argsort(kind="stable")
         part_order = np.concatenate([places.repeat(rows.counts) for places, rows in groups]).argsort(kind="stable")
-        spans = [row for _, rows in groups for row in rows.spans or []]
         return Rows(
             np.concatenate([rows.buffers for _, rows in groups])[part_order],
             np.concatenate([rows.starts for _, rows in groups])[part_order],
             np.concatenate([rows.stops for _, rows in groups])[part_order],
             np.concatenate([rows.counts for _, rows in groups])[order],
             np.concatenate([rows.filled for _, rows in groups])[order],
-            list(map(spans.__getitem__, order.tolist())) if spans else None,
+            Spans.join([rows.spans.moved(places) for places, rows in groups if rows.spans]),
+            Stretches.join([rows.untrained.moved(places) for places, rows in groups if rows.untrained]),
         )
 
     def gather(self, size: int) -> Iterator[tuple[int, bytes]]:
@@ -62,77 +63,11 @@ class Rows:
         for rows, count in zip(row_counts, np.add.reduceat(self.counts, firsts).tolist()):
             yield rows, b"".join([buffer[start:stop] for buffer, start, stop in islice(parts, count)])
 
+    def spans_by_row(self) -> list[list[Span]]:
+        return self.spans.by_row(len(self.counts)) if self.spans else [[] for _ in self.counts]
+
     def copied(self) -> "Rows":
         """The same rows, in memory of their own."""
         [(_, data)] = self.gather(len(self.counts))
-        return Rows.of(data, self.filled, self.spans)
-
-
-class RowTable(Protocol):
-    """The rows of one token array, in their unshuffled order."""
-
-    count: int
-
-    def read(self, indices: np.ndarray, with_spans: bool) -> Rows: ...
-
-
-def _rows(array: TokenArray, owners: np.ndarray, starts: np.ndarray, lengths: np.ndarray, with_spans: bool) -> Rows:
-    """Rows from ranges of the array, given the row that each range belongs to."""
-    pieces = array.cut(starts, starts + lengths)
-    owners, lengths = owners[pieces.owners], pieces.stops - pieces.starts
-    buffers, places = array.locate(pieces)
-    counts = np.bincount(owners)
-    filled = np.add.reduceat(lengths, counts.cumsum() - counts)
-    rows = Rows(buffers, places, places + array.dtype.itemsize * lengths, counts, filled)
-    if with_spans:
-        rows.spans = [[] for _ in counts]
-        for row, *piece in zip(owners.tolist(), *(column.tolist() for column in pieces[1:])):
-            rows.spans[row] += array.spans(*piece)
-    return rows
-
-
-class ConcatRows:
-    """`concat`: the array cut every `stride` ids."""
-
-    def __init__(self, array: TokenArray, context_length: int, stride: int) -> None:
-        self._array, self._width, self._stride = array, context_length + 1, min(stride, array.tokens)
-        self.count = count_windows(array.tokens, context_length, stride)
-
-    def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
-        owners = np.arange(len(indices))
-        return _rows(self._array, owners, indices * self._stride, np.full_like(owners, self._width), with_spans)
-
-
-def padding(array: TokenArray, width: int) -> bytes:
-    return np.full(width, array.vocabulary.eos_id, array.dtype).tobytes()
-
-
-class PackingIndex(Protocol):
-    count: int
-
-    def pieces_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many pieces each row has, and those pieces: each a start and a length in the token array."""
-        ...
-
-
-class PackedRows:
-    """`best_fit`: the pieces that an index names, and then padding."""
-
-    def __init__(self, array: TokenArray, context_length: int, index: PackingIndex) -> None:
-        self._array, self._width, self._index = array, context_length + 1, index
-        self._padding = padding(array, self._width)
-        self.count = index.count
-
-    def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
-        counts, pieces = self._index.pieces_of(indices)
-        rows = _rows(self._array, np.arange(len(indices)).repeat(counts), pieces[:, 0], pieces[:, 1], with_spans)
-        short = rows.filled < self._width
-        ends = rows.counts.cumsum()[short]
-        return Rows(
-            np.insert(rows.buffers, ends, _repeated(self._padding, len(ends))),
-            np.insert(rows.starts, ends, self._array.dtype.itemsize * rows.filled[short]),
-            np.insert(rows.stops, ends, len(self._padding)),
-            rows.counts + short,
-            rows.filled,
-            rows.spans,
-        )
+        spans = self.spans.named() if self.spans else None
+        return replace(Rows.of(data, self.filled), spans=spans, untrained=self.untrained)

@@ -5,18 +5,22 @@ with `pread`. Nothing is evicted: rows come in random order, so no set of maps w
 """
 
 import errno
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import TokenFile, Vocabulary
-from corpus_cli.core.token_files import INDEX
+from corpus_cli.core.token_files import INDEX, mask_range
 from loader.stored import maps
+
+Column = Literal["offsets", "records", "mask"]
 
 
 class ShardFile:
@@ -56,6 +60,25 @@ class ShardFile:
         self._check(len(view))
         return view
 
+    def column(self, name: Column, data: "memoryview | ShardFile | None" = None) -> np.ndarray:
+        """One of the arrays that follow the ids, whole. `data` is the file's map, if the caller holds one."""
+        if name == "mask":
+            place = mask_range(self.file)
+        else:
+            start = getattr(self.file.layout, name)
+            place = slice(start, start + INDEX.itemsize * (self.file.document_count + (name == "offsets")))
+        return np.frombuffer((self.map() if data is None else data)[place], INDEX)
+
+    def checked_offsets(self) -> np.ndarray:
+        """For an index: one made from damaged offsets or records would outlive the shard's repair."""
+        data = self.map()
+        digest = hashlib.sha256(offsets := self.column("offsets", data))
+        digest.update(self.column("records", data))
+        digest.update(self.column("mask", data) if self.file.mask else b"")
+        if digest.hexdigest() != self.file.index_sha256:
+            raise self.fault("is damaged: its document offsets do not match their hash")
+        return offsets
+
     def __getitem__(self, part: slice) -> bytes:
         size = part.stop - part.start
         try:
@@ -71,14 +94,6 @@ class ShardFile:
         return data
 
 
-class Span(NamedTuple):
-    """A stretch of ids from one document."""
-
-    shard: ShardFile
-    record: int
-    length: int
-
-
 class Pieces(NamedTuple):
     """Stretches of ids that each lie within one shard. `owners` says which range each belongs to."""
 
@@ -88,9 +103,51 @@ class Pieces(NamedTuple):
     stops: np.ndarray
 
 
+class Ranges(NamedTuple):
+    """Ranges of ids that were found for some pieces, in the pieces' order."""
+
+    owners: np.ndarray  # The piece that each was found for.
+    numbers: np.ndarray  # Its place among the ranges that were searched.
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class Records(dict[str, np.ndarray]):
+    """Documents: the distinct, ascending records of each shard, by its name."""
+
+    def add(self, shard: str, records: np.ndarray) -> None:
+        if len(records):
+            records = np.sort(np.append(self.get(shard, records[:0]), records))
+            self[shard] = records[np.diff(records, prepend=-1) > 0]
+
+
 def counting(counts: np.ndarray) -> np.ndarray:
     """range(count) for each count, end to end."""
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
+def overlaps(pieces: Pieces, ranges_of: Callable[[int], tuple[np.ndarray, np.ndarray]]) -> Ranges:
+    """The ranges that overlap each piece, whole. `ranges_of` gives the starts and the stops of all those of a shard.
+
+    Each shard is searched once, for all its pieces in ascending order.
+    """
+    order = ((pieces.shards << 40) + pieces.starts).argsort()
+    shards, starts, stops = pieces.shards[order], pieces.starts[order], pieces.stops[order]
+    groups = [*np.flatnonzero(np.diff(shards, prepend=-1)).tolist(), len(order)]
+    firsts, ends, distinct = np.empty_like(order), np.empty_like(order), shards[groups[:-1]].tolist()
+    for shard, (a, b) in zip(distinct, pairwise(groups)):
+        lows, highs = ranges_of(shard)
+        firsts[a:b], ends[a:b] = highs.searchsorted(starts[a:b], "right"), lows.searchsorted(stops[a:b])
+    counts = ends - firsts
+    numbers = firsts.repeat(counts) + counting(counts)
+    found = Ranges(order.repeat(counts), numbers, np.empty_like(numbers), np.empty_like(numbers))
+    for shard, (a, b) in zip(distinct, pairwise(np.append(0, counts.cumsum())[groups].tolist())):
+        lows, highs = ranges_of(shard)
+        found.starts[a:b], found.stops[a:b] = lows[numbers[a:b]], highs[numbers[a:b]]
+    by_piece = np.empty_like(order)
+    by_piece[order] = np.arange(len(order))
+    back = (counts.cumsum() - counts)[by_piece].repeat(counts[by_piece]) + counting(counts[by_piece])
+    return Ranges(*(column[back] for column in found))
 
 
 class TokenArray:
@@ -128,14 +185,28 @@ class TokenArray:
                 self._buffers[index], self._unused[index] = self.shards[index].map(), False
         return self._buffers[pieces.shards], self._id_offsets[pieces.shards] + self.dtype.itemsize * pieces.starts
 
-    def spans(self, index: int, start: int, stop: int) -> list[Span]:
-        """The documents in one piece, by the stored offsets. An EOS id may stand inside a document too."""
-        shard, width = self.shards[index], INDEX.itemsize
-        # A search touches few pages of the offsets, so even past the budget they are mapped for this one call.
-        data = shard.map() if self._unused[index] else self._buffers[index]
-        layout, documents = shard.file.layout, shard.file.document_count
-        offsets = np.frombuffer(data[layout.offsets : layout.offsets + width * (documents + 1)], INDEX)
-        first, last = offsets.searchsorted((start, stop - 1), "right").tolist()
-        records = np.frombuffer(data[layout.records + width * (first - 1) : layout.records + width * last], INDEX)
-        borders = [start, *offsets[first:last].tolist(), stop]
-        return [Span(shard, record, borders[i + 1] - borders[i]) for i, record in enumerate(records.tolist())]
+    def _column(self, index: int, name: Column) -> np.ndarray:
+        """A search touches few of its pages, so even past the budget the shard is mapped for this one call."""
+        return self.shards[index].column(name, None if self._unused[index] else self._buffers[index])
+
+    def documents_in(self, pieces: Pieces) -> Ranges:
+        """By the stored offsets, as an EOS id may stand inside a document too."""
+        return overlaps(pieces, lambda shard: ((offsets := self._column(shard, "offsets"))[:-1], offsets[1:]))
+
+    def mask_in(self, pieces: Pieces) -> Ranges:
+        """The ranges of ids that are not trained."""
+        return overlaps(pieces, lambda shard: ((mask := self._column(shard, "mask"))[::2], mask[1::2]))
+
+    def places_of(self, wanted: Records) -> tuple[np.ndarray, np.ndarray, Records]:
+        """Where these documents start and stop, in order, and which of them it holds."""
+        places, found = [np.zeros((2, 0), np.int64)], Records()
+        for index, shard in enumerate(self.shards):
+            if (records := wanted.get(shard.name)) is not None:
+                held = self._column(index, "records")
+                records = records[records.searchsorted(held[0]) : records.searchsorted(held[-1], "right")]
+                numbers = held.searchsorted(records)
+                if len(numbers := numbers[held[numbers] == records]):
+                    places.append(self.starts[index] + self._column(index, "offsets")[numbers + np.array([[0], [1]])])
+                    found.add(shard.name, held[numbers])
+        starts, stops = np.hstack(places)
+        return starts, stops, found

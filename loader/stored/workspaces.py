@@ -21,6 +21,7 @@ class Prepared:
     workspace: Workspace
     manifest_sha256: str
     array: TokenArray
+    manifest: TokenizeManifest
 
 
 class Workspaces:
@@ -57,4 +58,4 @@ class Workspaces:
             raise UsageError(f"{workspace.root} has no validation split", fix)
         for shard in shards:
             shard.check_size()
-        return Prepared(workspace, manifest.sha256, TokenArray(shards, manifest.vocabulary))
+        return Prepared(workspace, manifest.sha256, TokenArray(shards, manifest.vocabulary), manifest)

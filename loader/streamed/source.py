@@ -20,14 +20,16 @@ from msgspec.structs import replace
 from corpus_cli.core import engines
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.manifest import Vocabulary
+from corpus_cli.core.net.remote import unique_names
 from corpus_cli.core.settings import MIB, require
 from loader.options import Options, as_argument, cache_errors, flags_as_arguments
 from loader.permutation import key_of, permute, shuffled
 from loader.source import Source
 from loader.state import EndSeen, ShuffleWindow, SourceState
 from loader.stored.prepared import row_table
-from loader.stored.rows import Rows, RowTable
-from loader.stored.token_array import ShardFile, TokenArray
+from loader.stored.rows import Rows
+from loader.stored.tables import RowTable
+from loader.stored.token_array import Records, ShardFile, TokenArray
 from loader.streamed.blocks import Block, BlockReceipt, Blocks
 from loader.streamed.cache import Cache, CacheEntry
 from loader.streamed.folder_limit import FolderLimit
@@ -45,6 +47,7 @@ class StreamedSource:
         self._held, self._warmer = ExitStack(), Warmer(cache, self._give_way)
         self._reading = threading.RLock()  # While it is free, the window may be let go.
         self._open: tuple[ShuffleWindow, RowTable, np.ndarray] | None = None
+        self.excluded = Records()
         self._adopt(self._list({}))
         self.resume(None, None)
         for advice in engines.advice(options.tokenizers, vocabulary, options.engine, bool(options.eos_token)):
@@ -54,6 +57,8 @@ class StreamedSource:
         return list_source(self._source, self.cache.folder / "listings", self._options.network, pins, by_rules)
 
     def _adopt(self, listing: PinnedFiles) -> None:
+        self._names = dict(zip(map(id, listing.files), unique_names(listing.files)))
+        self.urls = {self._names[id(file)]: file.source for file in listing.files}
         self._limit = FolderLimit(listing.files, self._source.max_bad_fraction)
         self._listing, self._group = listing, lru_cache(maxsize=4)(self._windows_of)
         self.state = SourceState(self.identity_of(listing), pins=listing.pins, ends={}, window_cut=WINDOW_CUT)
@@ -68,7 +73,11 @@ class StreamedSource:
     def listing_for(self, saved: SourceState) -> PinnedFiles:
         with flags_as_arguments(), cache_errors(self.cache.folder):
             is_same = (saved.pins or {}, saved.folder_rules) == (self._listing.pins, self.state.folder_rules)
-            return self._listing if is_same else self._list(saved.pins or {}, saved.folder_rules)
+            listing = self._listing if is_same else self._list(saved.pins or {}, saved.folder_rules)
+        if unknown := self.excluded.keys() - set(unique_names(listing.files)):
+            problem = f"exclude= names {min(unknown)}, which the state does not read for {self.name!r}"
+            raise UsageError(problem, "take the names from provenance() of the resumed run")
+        return listing
 
     def check_state(self, saved: SourceState | None) -> None:
         if saved and saved.window_cut not in (None, WINDOW_CUT):
@@ -123,9 +132,11 @@ class StreamedSource:
         self._warmer.want(lambda: reversed(entries[1:]), threads=1)  # It works towards this thread from the other end.
         held = cache.hold(entries, self._held)
         self._warmer.want(partial(self._upcoming, window))
-        shards = [ShardFile(folder, made.file, b.file.name, b.file.source) for b, (folder, made) in zip(blocks, held)]
+        names = [(self._names[id(block.file)], block.file.source) for block in blocks]
+        shards = [ShardFile(folder, made.file, *name) for name, (folder, made) in zip(names, held)]
         array = TokenArray(shards, self._vocabulary)
         table = row_table(array, options, cached=False)
+        table.view.exclude(self.excluded)
         if (place := (window.epoch, window.group, window.index)) > self._counted:
             self._counted = place
             self._limit.check(blocks, [made for _, made in held])
