@@ -30,7 +30,7 @@ from corpus_cli.stages.runners import Recipe
 S = TypeVar("S", bound=msgspec.Struct)
 _KEYS = {
     "download": {"sources", "no_dedup", "limit", "allow_partial", "cache_dir", "resume_only", "refresh"}
-    | {*ReadSettings.__struct_fields__, "retries", "timeout", "base_url"},
+    | {*ReadSettings.__struct_fields__, "patience", "retries", "timeout", "base_url"},
     "filter": set(FilterSettings.__struct_fields__),
     "dedup": set(DedupSettings.__struct_fields__),
     "tokenize": set(TokenizeSettings.__struct_fields__),

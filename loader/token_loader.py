@@ -65,6 +65,7 @@ class TokenLoader:
         block_size: The text in one block of a raw Parquet file. It is part of the order.
         shuffle_window: The blocks of a raw source whose rows are shuffled together. It is part of the order.
         prefetch: The windows of blocks to build ahead.
+        patience: Seconds to keep trying through a network outage. By default 600, unless `retries` is given.
         retries: Tries after a network fault, counted since the last progress.
         timeout: Seconds to wait for a silent server.
         order_version: 2 carries rounding across changes of weights, and 1 does not. By default a new run takes 2,
@@ -109,7 +110,8 @@ class TokenLoader:
         block_size: int | str = "32MiB",
         shuffle_window: int = 4,
         prefetch: int = 1,
-        retries: int = Network().retries,
+        patience: float | None = None,
+        retries: int | None = None,
         timeout: float = Network().timeout,
         order_version: int | None = None,
     ) -> None:
@@ -138,7 +140,7 @@ class TokenLoader:
             block_size=parse_size(block_size),
             shuffle_window=shuffle_window,
             prefetch=prefetch,
-            network=Network(retries, timeout),
+            network=Network(retries, timeout, patience=patience),
         )
         opened, vocabulary = open_sources(named, options)
         self.vocab_size, self.eos_id = vocabulary.size, vocabulary.eos_id

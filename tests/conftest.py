@@ -4,6 +4,7 @@ from contextlib import suppress
 import pytest
 from huggingface_hub import snapshot_download
 
+from corpus_cli.core.net import hosts
 from tests.servers.hub import Hub
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
@@ -21,6 +22,7 @@ def private_cache(tmp_path_factory, pytestconfig):
         (shared / "cache/kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORPUS_CACHE", str(shared / "cache"))
+        patch.setattr(hosts, "INTERVAL", 0.005)  # In this process, a throttled host is not asked just once a second.
         for name in ("CORPUS_DIR", "RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
             patch.delenv(name, raising=False)
         yield

@@ -28,7 +28,6 @@ DATA = random.Random(0).randbytes(100_000)
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_DELAY", 0.001)
-    monkeypatch.setattr(retry, "_paused_until", {})
 
 
 @pytest.fixture

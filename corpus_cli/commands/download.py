@@ -71,7 +71,10 @@ def download(
     resume_only: Annotated[bool, Option("--resume-only", help="Begin no shard from byte zero.")] = False,
     refresh: Annotated[bool, Option("--refresh", help="Ask the Hub and servers whether the sources changed.")] = False,
     allow_partial: Annotated[bool, Option("--allow-partial", help="Take a partial Parquet conversion.")] = False,
-    retries: Annotated[int, Option(help="Failed tries in a row before a shard is given up.")] = Network().retries,
+    patience: Annotated[
+        float | None, Option(help="Seconds to keep trying through an outage.", show_default="600")
+    ] = None,
+    retries: Annotated[int | None, Option(help="Give a shard up after so many retries in a row instead.")] = None,
     timeout: Annotated[float, Option(help="Seconds of silence that count as a stall.")] = Network().timeout,
     lock: LockFile = None,
     dir: Dir = DATA,
@@ -97,7 +100,7 @@ def download(
     )
     dedups = not no_dedup and not (workspace.lock and not workspace.lock.dedup)
     cache = str(user_path(cache_dir).resolve()) if cache_dir else None
-    network = Network(retries, timeout)
+    network = Network(retries, timeout, patience=patience)
     settings = DownloadSettings(
         tuple(sources or ()), read, dedups, limit, allow_partial, refresh, resume_only, cache, network, subset, base_url
     )

@@ -119,18 +119,21 @@ class Network(Settings, frozen=True):
     """How patient a transfer is. It never changes what is fetched.
 
     Args:
-        retries: Failed tries in a row before a shard is given up.
+        retries: Failed tries in a row before a shard is given up. By default `patience` alone decides.
         timeout: Seconds of silence that count as a stall.
         checkpoint_bytes: How often a transfer is synced, so that a later run can go on from there.
+        patience: Seconds to keep trying while a transfer makes no progress. By default 600, unless `retries` is given.
     """
 
-    retries: int = 7
+    retries: int | None = None
     timeout: float = 30.0
     checkpoint_bytes: int = 8 * MIB
+    patience: float | None = None
 
     def __post_init__(self) -> None:
         self._check_types()
-        require(self.retries >= 0, (Flag("retries"), " cannot be negative"))
+        require((self.retries or 0) >= 0, (Flag("retries"), " cannot be negative"))
+        require(0 <= (self.patience or 0) <= 1e7, (Flag("patience"), " must be from 0 to 10,000,000 seconds"))
         require(0 < self.timeout <= 86_400, (Flag("timeout"), " must be a number of seconds, above 0 and up to a day"))
         require(self.checkpoint_bytes > 0, "checkpoint_bytes must be above 0")
 

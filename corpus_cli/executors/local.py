@@ -32,7 +32,7 @@ def usable_cores() -> int:
 
 
 class Threads:
-    """For work that waits. Its tasks share one process, so a pause that a host asks for holds for all of them.
+    """For work that waits.
 
     Args:
         workers: Tasks at a time. By default the usable cores, but from 4 to 16.

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from corpus_cli.core.folders.left_out import LeftOut, note
 from corpus_cli.core.folders.listing import as_file
 from corpus_cli.core.net.http import hub_endpoint
 from corpus_cli.core.net.lists import Entry, may_be_list, read_entries
-from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.ranges import describe_all
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.sources import Selection, resolve
 from corpus_cli.core.net.urls import is_http, public, scheme_of, unsigned
@@ -75,8 +74,7 @@ def _listing(source: Source, folder: Path, network: Network, pins: dict[str, str
         files, pinned = resolve(spelt, folder, network, allow_partial=source.allow_partial, selection=selection)
         files = [file for file in files if not (file.is_local and os.path.realpath(file.url).startswith(own))]
         require(files, f"{source.shown} holds no data files; check the path")
-        with ThreadPoolExecutor(8) as pool:
-            files = list(pool.map(partial(describe, network=network), files))
+        files = describe_all(files, network, threads=8)
         return PinnedFiles(files, {a.source: pinned[b.source] for a, b in zip(entries, spelt) if b.source in pinned})
 
     read_lists = partial(read_entries, source.places, network, source.base_url, source.separator)

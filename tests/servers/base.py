@@ -5,6 +5,8 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from corpus_cli.core.net.hosts import Host
+
 
 class Exchange(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -56,6 +58,7 @@ class Server(ThreadingHTTPServer):
         self.answer, self.url = answer, f"http://127.0.0.1:{self.server_port}"
         if tls:
             self.socket, self.url = tls.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
+        Host(self.url).forget()  # An earlier server may have had this port.
 
     def handle_error(self, request, address):
         if not isinstance(sys.exception(), ConnectionError):  # Clients hang up on purpose.

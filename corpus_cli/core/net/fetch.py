@@ -14,7 +14,7 @@ from corpus_cli.core.files import CHUNK, sha256_of
 from corpus_cli.core.net.partial import Partial
 from corpus_cli.core.net.ranges import check_pin, open_range
 from corpus_cli.core.net.remote import Reply, SourceFile
-from corpus_cli.core.net.retry import Transient, retry
+from corpus_cli.core.net.retry import FEW_TRIES, Transient, retry
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import Network
 from corpus_cli.core.tasks import advance
@@ -135,7 +135,7 @@ class _Transfer:
                 self._check_replacement(reply)
                 self._restart()
             if reply.start != partial.size or (reply.past_end and reply.total != partial.size):
-                raise Transient("the server sent another range or version than the one asked for")
+                raise Transient("the server sent another range or version than the one asked for", tries=FEW_TRIES)
             if reply.past_end:
                 return
             partial.validator, partial.gzipped = reply.validator, reply.gzipped
@@ -153,7 +153,7 @@ class _Transfer:
             if is_repeat or (self.hash_is_known and self._hash_matches()):
                 return
             self.unproven_ends.add(partial.digest.digest())
-        raise Transient("the server ended the file early, or cannot show that it did not")
+        raise Transient("the server ended the file early, or cannot show that it did not", tries=FEW_TRIES)
 
     def _hash_matches(self) -> bool:
         if self.file.git_oid and not self.file.sha256:
@@ -181,7 +181,7 @@ class _Transfer:
             wanted = self.file.sha256 or f"that of git object {self.file.git_oid}"
             raise CorpusError(f"its sha256 is {found}, not {wanted}; the file has changed, or the hash is wrong")
         self.had_wrong_hash = True
-        raise Transient("the bytes do not have the expected sha256")
+        raise Transient("the bytes do not have the expected sha256", tries=FEW_TRIES)
 
     def _undo_content_encoding(self) -> None:
         """A published hash is that of the file, not of what a server that insists on gzip puts on the wire."""

@@ -11,7 +11,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.net import http, splits
 from corpus_cli.core.net.refusals import NoSuchEntry
 from corpus_cli.core.net.remote import SourceFile
-from corpus_cli.core.net.retry import Transient, Unreachable, retry
+from corpus_cli.core.net.retry import FEW_TRIES, Transient, Unreachable, retry
 from corpus_cli.core.settings import Network
 
 WILDCARD = re.compile(r"[*?\[]")
@@ -33,12 +33,12 @@ class Repo:
 
         def attempt() -> tuple[Any, str | None]:
             with http.get(url, self.network) as response:
-                data = b"".join(http.body(response, self.network))
+                data = b"".join(http.body(response))
             try:
                 following = response.links.get("next", {}).get("url", "")
                 return kind and msgspec.json.decode(data, type=kind), urlsplit(following).query or None
             except (msgspec.DecodeError, UnicodeDecodeError):
-                raise Transient("the answer is not the Hub's; check HF_ENDPOINT") from None
+                raise Transient("the answer is not the Hub's; check HF_ENDPOINT", tries=FEW_TRIES) from None
 
         require_online()
         if url not in self.answers:

@@ -2,19 +2,21 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import partial
+from threading import Event
 
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.net import http, hub, stores
 from corpus_cli.core.net.remote import Reply, SourceFile
-from corpus_cli.core.net.retry import Transient, retry
+from corpus_cli.core.net.retry import FEW_TRIES, Transient, retry
 from corpus_cli.core.net.urls import STORES, scheme_of
 from corpus_cli.core.settings import Network
+from corpus_cli.core.tasks import advance, stopping
 
 AHEAD = 4
 
@@ -52,6 +54,21 @@ def describe(file: SourceFile, network: Network) -> SourceFile:
         raise error.about(file.source) from None
 
 
+def describe_all(files: Iterable[SourceFile], network: Network, threads: int) -> list[SourceFile]:
+    """After an error or Ctrl-C, the other threads stop waiting for their servers."""
+    stop = Event()
+
+    def one(file: SourceFile) -> SourceFile:
+        with stopping(stop):
+            return describe(file, network)
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            return list(pool.map(one, files))
+        finally:
+            stop.set()
+
+
 class RangeReader(io.RawIOBase):
     """A remote file of known size that can seek. Each read fetches what it asks for and no more."""
 
@@ -62,6 +79,7 @@ class RangeReader(io.RawIOBase):
         self._expected: Iterator[tuple[int, int]] = iter(())
         self._coming: dict[tuple[int, int], Future[bytes]] = {}
         self._pool = ThreadPoolExecutor(AHEAD, "corpus-ranges")
+        self._closing = Event()
 
     def readable(self) -> bool:
         return True
@@ -77,8 +95,10 @@ class RangeReader(io.RawIOBase):
         start = self._position
         stop = self._size if size < 0 else min(start + size, self._size)
         while len(self._coming) < AHEAD and (span := next(self._expected, None)):
-            self._coming[span] = self._pool.submit(copy_context().run, partial(self._fetch, *span))
+            self._coming[span] = self._pool.submit(copy_context().run, partial(self._fetch_ahead, *span))
         coming = self._coming.pop((start, stop), None)
+        while coming and not wait([coming], 0.1).done:
+            advance(0)
         data = coming.result() if coming else self._fetch(start, stop)
         self._position += len(data)
         return data
@@ -88,8 +108,13 @@ class RangeReader(io.RawIOBase):
         self._expected = iter(spans)
 
     def close(self) -> None:
+        self._closing.set()
         self._pool.shutdown(cancel_futures=True)
         super().close()
+
+    def _fetch_ahead(self, start: int, stop: int) -> bytes:
+        with stopping(self._closing):  # Or closing would wait out an outage.
+            return self._fetch(start, stop)
 
     def _fetch(self, start: int, stop: int) -> bytes:
         data = bytearray()
@@ -101,7 +126,7 @@ class RangeReader(io.RawIOBase):
                     raise CorpusError("the server compresses ranges", "prepare this source with `corpus download`")
                 position = reply.start
                 if position > start + len(data):
-                    raise Transient("the server sent another range than the one asked for")
+                    raise Transient("the server sent another range than the one asked for", tries=FEW_TRIES)
                 for chunk in reply.chunks:
                     self._fetched(len(chunk))
                     data.extend(chunk[start + len(data) - position : stop - position])
@@ -109,7 +134,7 @@ class RangeReader(io.RawIOBase):
                     if position > stop:  # The server ignores ranges.
                         break
             if start + len(data) < stop:
-                raise Transient("the server sent less than the range asked for")
+                raise Transient("the server sent less than the range asked for", tries=FEW_TRIES)
 
         if start < stop:
             try:

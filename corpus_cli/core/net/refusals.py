@@ -25,7 +25,7 @@ class NoSuchEntry(Refused):
 
 
 class Exhausted(CorpusError):
-    """The account's allowance on the Hub is used up. It ends the command, as every other file would be refused too."""
+    """A server will give no more, as when the Hub's allowance is used up. It ends the command, not just one file."""
 
 
 def ca_bundle() -> str | None:

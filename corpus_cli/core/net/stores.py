@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import has_magic
 from typing import Any
+from urllib.parse import quote
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.net.hosts import Host
 from corpus_cli.core.net.refusals import Refused, obstacle, quoted
 from corpus_cli.core.net.remote import Reply, SourceFile
-from corpus_cli.core.net.retry import Transient, retry
+from corpus_cli.core.net.retry import Transient, counted, retry
 from corpus_cli.core.net.urls import scheme_of
 from corpus_cli.core.settings import MIB, Network
 
@@ -44,6 +46,11 @@ def _denial(scheme: str, error: Exception) -> Refused | None:
     return None
 
 
+def _as_url(url: str) -> str:
+    """A bucket counts as a host. Its names and globs may hold what a URL may not."""
+    return f"{scheme_of(url)}://{quote(url.partition('://')[2])}"
+
+
 @contextmanager
 def _store(url: str) -> Iterator[Any]:
     """The store's file system. Its errors come in as many types as there are clients, and leave as ours."""
@@ -59,7 +66,9 @@ def _store(url: str) -> Iterator[Any]:
         raise CorpusError("there is no such bucket or object; check its name") from None
     except Exception as error:
         refusal = obstacle(error, "AWS_CA_BUNDLE" if scheme == "s3" else "SSL_CERT_FILE") or _denial(scheme, error)
-        raise refusal or Transient(f"the store failed with {type(error).__name__}") from None
+        fault = Transient(f"the store failed with {type(error).__name__}")
+        fault.url = _as_url(url)
+        raise (counted(refusal, fault.url, "refusal") if refusal else fault) from None
 
 
 def _validator(details: dict[str, Any]) -> str | None:
@@ -98,6 +107,7 @@ def open_range(url: str, start: int, stop: int | None) -> Iterator[Reply]:
                 unchanged = _validator(store.info(url)) == validator
             if not unchanged or len(piece) != min(PIECE, end - position):
                 raise Transient("the object changed while it was read")
+            Host(_as_url(url)).note_served()
             yield piece
 
     yield Reply(start, size, validator, chunks(), past_end=start > 0 and start >= size)
