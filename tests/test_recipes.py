@@ -34,6 +34,7 @@ separator = "line"
 include = ["*.py"]
 exclude = "tests"
 base-url = "https://host.example/"
+patience = 60
 retries = 1
 timeout = 5
 [dedup]
@@ -66,7 +67,16 @@ def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, 
     reading, cache = ReadSettings("meta.body", 0, 2**20, "line", ("*.py",), ("tests",)), f"{tmp_path}/../cache"
     assert read(tmp_path, text) == Recipe(
         DownloadSettings(
-            sources, reading, False, 3, True, True, True, cache, Network(1, 5), base_url="https://host.example/"
+            sources,
+            reading,
+            False,
+            3,
+            True,
+            True,
+            True,
+            cache,
+            Network(1, 5, patience=60),
+            base_url="https://host.example/",
         ),
         DedupSettings(3, 1, 64, 16, True, (f"{tmp_path}/exam.jsonl",), 8, 10**9),
         TokenizeSettings(f"{tmp_path}/words", "</s>", "<s>", 0.25, "gigatoken"),
