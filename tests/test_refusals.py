@@ -189,6 +189,6 @@ def test_google_cloud_storage_says_why_it_refuses_and_the_advice_for_requester_p
         }.items():
             [line] = [line for line in said if f"gs://{bucket}" in line]
             assert all(word in line for word in words), line
-        assert len(seen) <= 2 * len(refusals)  # The client asks for the object, and for a folder of that name.
+        assert len(seen) == len(set(seen))  # The client asks about an object in several ways, but in none twice.
         corpus(*run, "gs://billed/0.jsonl", env=env | {"FSSPEC_GS_REQUESTER_PAYS": "ours"})
     assert [path.read_bytes() for path in tmp_path.glob("raw/*.jsonl")] == [data]
