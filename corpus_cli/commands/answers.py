@@ -78,6 +78,11 @@ def _section(title: str, pairs: list[tuple[Any, Any]]) -> list[str]:
     return ["", title, *rows] if rows else []
 
 
+def _message_text(message: dict[str, Any]) -> str:
+    others = [f"  {_line(key)}: {_line(value)}" for key, value in message.items() if key not in ("role", "content")]
+    return "\n".join(filter(None, [f"[{_line(message['role'])}]", *others, message["content"]]))
+
+
 def shown_text(shown: "Shown") -> str:
     why = f" ({shown.reason})" if shown.reason else f" of {shown.keeper}" if shown.keeper else ""
     lines = [f"{shown.document}: {shown.verdict.replace('_', ' ')}{why}", f"Source: {shown.source}"]
@@ -86,7 +91,8 @@ def shown_text(shown: "Shown") -> str:
     lines += _section("Cut", [(cut.rule, cut.text) for cut in shown.cuts])
     lines += _section("Masked", [(masked.text, f"is now {masked.replacement}") for masked in shown.masked])
     title = "Text" if shown.original is None else "Text, as edited (--json also has the original)"
-    return "\n".join([*lines, "", title, shown.text.replace("\r\n", "\n")])
+    text = "\n\n".join(map(_message_text, shown.messages)) if shown.messages else shown.text
+    return "\n".join([*lines, "", title, text.replace("\r\n", "\n")])
 
 
 def found_text(found: "Found") -> str:

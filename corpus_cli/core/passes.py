@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from corpus_cli.core.chat.conversation import Conversation, edited, with_strings
 from corpus_cli.core.cuts import cuts_between, spans_by_record, without_lines
 from corpus_cli.core.edits import Block, draws_of, read_blocks
 from corpus_cli.core.errors import CorpusError
@@ -48,13 +49,8 @@ class Documents(NamedTuple):
 
 def with_text(value: Any, old: str, new: str) -> Any:
     """A record with an edited text wherever it held the old one. Formats differ in where that is."""
-    if isinstance(value, dict | list):
-        edited = value.copy()
-        # A comprehension takes a second frame for each level, and a record may have 500 levels.
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            edited[key] = with_text(item, old, new)
-        return edited
-    return new if isinstance(value, str) and value == old else value
+    changes = old.changes(new) if isinstance(old, Conversation) else {old: new}
+    return with_strings(value, lambda string: changes.get(string, string))
 
 
 def with_cuts(shard: "Shard", batch: Documents) -> Documents:
@@ -145,7 +141,7 @@ class Pass:
             fields = list(batch.fields or [])
             for i, number in enumerate(batch.numbers):
                 if number == record and text is not None:
-                    old, batch.texts[i] = batch.texts[i], str(text, "utf-8")
+                    old, batch.texts[i] = batch.texts[i], edited(batch.texts[i], str(text, "utf-8"))
                     if fields:
                         fields[i] = with_text(fields[i], old, batch.texts[i])
                     record, text = next(edits, (None, None))

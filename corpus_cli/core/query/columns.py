@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from corpus_cli.core.chat.conversation import as_field
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.query.arrow_types import MAX_COLUMNS, json_texts, write_parquet
 from corpus_cli.core.query.column_types import array, merged, type_of
@@ -24,7 +25,7 @@ Columns = dict[str, np.ndarray | list[Any]]
 Types = dict[str, pa.DataType]
 
 
-def _without_bulk(value: Any, text: str, keys: set[str], depth: int = 0) -> Any:
+def _without_bulk(value: Any, text: Any, keys: set[str], depth: int = 0) -> Any:
     """Neither the text, which lies under one of `keys`, nor binary data such as an image is stored a second time.
 
     NaN is how tables spell a missing number, and DuckDB would take it for more than any limit, so it becomes null.
@@ -41,7 +42,7 @@ def _without_bulk(value: Any, text: str, keys: set[str], depth: int = 0) -> Any:
 
 def field_columns(records: Sequence[Fields], texts: Sequence[str], text_field: str) -> dict[str, list[Any]]:
     keys = {"text", text_field.lower(), text_field.lower().rpartition(".")[2]}
-    fields = [_without_bulk(record, text, keys) or {} for record, text in zip(records, texts)]
+    fields = [_without_bulk(record, as_field(text), keys) or {} for record, text in zip(records, texts)]
     names = list(dict.fromkeys(name for record in fields for name in record))[:MAX_COLUMNS]
     return {name: [record.get(name) for record in fields] for name in names}
 

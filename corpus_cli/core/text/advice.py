@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from corpus_cli.core.chat.conversation import is_message
 from corpus_cli.core.errors import Flag, Words
-from corpus_cli.core.text.records import EVERY_FIELD
+from corpus_cli.core.text.records import EVERY_FIELD, every_string
 
 MAX_CANDIDATES = 12  # Each is tried on the first records.
 MAX_ADVISED = 4
@@ -20,6 +21,8 @@ def _strings(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, int]]:
     if isinstance(value, str):
         yield ".".join(path), len(value)
     elif isinstance(value, list) and value and not isinstance(value[0], list):
+        if is_message(value[0]):
+            yield ".".join(path), len(every_string(value))
         yield from _strings(value[0], path)  # The list may hold a whole file's records.
     elif isinstance(value, dict) and len(path) < MAX_KEYS:
         for key, inner in value.items():

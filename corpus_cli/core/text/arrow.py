@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from corpus_cli.core.text.columns import read_batches, sound, text_column
+from corpus_cli.core.text.columns import companions, read_batches, sound, text_column
 from corpus_cli.core.text.records import Records, Request
 
 FILE_MARK = b"ARROW1"
@@ -42,7 +42,7 @@ def read_arrow(file: BinaryIO, request: Request) -> Iterator[Records]:
     with sound(request, "Arrow"):
         for schema, batches in _parts(file, request):
             path = text_column(schema, request)
-            checked = _checked(batches, None if request.whole else list(path[:1]))
+            checked = _checked(batches, None if request.whole else [*path[:1], *companions(schema, path)])
             for records in read_batches(checked, path, request, first):
                 first += len(records.numbers)
                 yield records

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from corpus_cli.core.chat.conversation import TOOLS, Conversation, conversation_of, has_message_keys
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.text import advice
@@ -45,13 +46,28 @@ def _leaves(fields: Iterable[pa.Field], path: tuple[str, ...] = ()) -> Iterator[
             yield (*path, field.name), kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
+def _holds_messages(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return is_list and pa.types.is_struct(kind.value_type) and has_message_keys(kind.value_type.names)
+
+
+def is_conversation(schema: pa.Schema, path: tuple[str, ...]) -> bool:
+    return any(keys == path and _holds_messages(kind) for keys, kind in _leaves(schema))
+
+
+def companions(schema: pa.Schema, path: tuple[str, ...]) -> list[str]:
+    """The columns that are read with the text's."""
+    has_tools = schema.names.count(TOOLS) == 1 and path[:1] != (TOOLS,)
+    return [TOOLS] if has_tools and is_conversation(schema, path) else []
+
+
 def text_column(schema: pa.Schema, request: Request) -> tuple[str, ...]:
     """The keys that lead to the text; none if every field is text. A column's own name wins over a struct's."""
     field, leaves = request.settings.text_field, list(_leaves(schema))
     if field == EVERY_FIELD:
         return ()
     named = sorted((leaf for leaf in leaves if ".".join(leaf[0]) == field), key=lambda leaf: len(leaf[0]))
-    if named and named[0][1] in (*_STRINGS, *_BYTES, pa.null()):
+    if named and (named[0][1] in (*_STRINGS, *_BYTES, pa.null()) or _holds_messages(named[0][1])):
         if schema.names.count(top := named[0][0][0]) > 1:
             raise CorpusError(f"it has several columns named {top!r}", "give each its own name", file=request.name)
         return named[0][0]
@@ -59,7 +75,8 @@ def text_column(schema: pa.Schema, request: Request) -> tuple[str, ...]:
     is_there = named or field in schema.names
     problem = f"column {field!r} does not hold strings" if is_there else f"{missing.reason} ({missing.advice})"
     names = [(".".join(path), kind) for path, kind in leaves if advice.can_be_typed(".".join(path))]
-    strings = [name for name, kind in names if kind in _STRINGS]
+    strings = [name for name, kind in names if _holds_messages(kind)]
+    strings += [name for name, kind in names if kind in _STRINGS]
     error = WrongField(problem, advice.choose(strings), file=request.name)
     raise error.among(strings + [name for name, kind in names if kind in _BYTES], advice.choose([]))
 
@@ -146,6 +163,20 @@ def _texts(column: pa.ChunkedArray, numbers: range, request: Request) -> list[Te
     return [utf8(text) if type(text) is bytes else text for text in texts]
 
 
+def _conversations(
+    table: pa.Table, column: pa.ChunkedArray, path: tuple[str, ...], numbers: range, request: Request
+) -> list[Text]:
+    tools = _values(table.column(TOOLS)) if companions(table.schema, path) else [None] * len(table)
+    texts: list[Text] = [
+        conversation_of(messages, its, is_from_table=True) if messages else None
+        for messages, its in zip(_values(column), tools)
+    ]
+    if sum(map(_decoded_size, column.chunks)) > request.settings.max_record_size:
+        for number, text in zip(numbers, texts):
+            request.check_size(len(text.encode()) if isinstance(text, str) else 0, f"row {number}")
+    return texts
+
+
 def read_batches(
     batches: Iterable[pa.RecordBatch], path: tuple[str, ...], request: Request, first: int = 1
 ) -> Iterator[Records]:
@@ -160,14 +191,17 @@ def read_batches(
         column = table.column(path[0])
         for key in path[1:]:
             column = column.flatten()[column.type.get_field_index(key)]
-        texts = _texts(column, numbers, request)
+        if _holds_messages(column.type):
+            texts = _conversations(table, column, path, numbers, request)
+        else:
+            texts = _texts(column, numbers, request)
         fields = [_with_text(*pair, path) for pair in zip(_rows(table), texts)] if request.whole else None
         yield Records(numbers, texts, fields)
 
 
 def _with_text(row: Fields, text: Text, path: tuple[str, ...]) -> Fields:
     """The row with its text as it was read, though the column may hold bytes."""
-    if text:
+    if text and not isinstance(text, Conversation):
         parent = row
         for key in path[:-1]:
             parent = parent[key]

@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from corpus_cli.core.chat.conversation import TOOLS, conversation_of, is_message
 from corpus_cli.core.text.records import (
     EVERY_FIELD,
     NOT_UTF8,
@@ -68,6 +69,13 @@ def _decoder(path: Sequence[str], kind: Any) -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(kind).decode
 
 
+_find_tools = msgspec.json.Decoder(msgspec.defstruct("Record", [(TOOLS, Any, None)], gc=False)).decode
+
+
+def _mended(value: Any) -> Any:
+    return json.loads(mend(json.dumps(value, ensure_ascii=False)))
+
+
 def _refuse(record: bytes) -> Any:
     raise msgspec.DecodeError
 
@@ -81,9 +89,11 @@ class JsonParser:
         self._pick = attrgetter(".".join("value" for _ in self._path))
         self._decode: Callable[[bytes], Any] = _refuse
         self._find: Callable[[bytes], Any] = _refuse
+        self._decode_list: Callable[[bytes], Any] = _refuse
         # msgspec cannot name a field that needs escapes.
         if self._field != EVERY_FIELD and not re.search(r'["\\\0-\x1f]', self._field):
             self._decode, self._find = _decoder(self._path, str | None), _decoder(self._path, msgspec.Raw)
+            self._decode_list = _decoder(self._path, list)
 
     def stand_in(self) -> bytes:
         """The shortest record that is a document."""
@@ -137,6 +147,11 @@ class JsonParser:
         except _REFUSED:
             pass
         try:
+            if (items := self._pick(self._decode_list(record))) and is_message(items[0]):
+                return conversation_of(items, _find_tools(record).tools if b'"tools"' in record else None)
+        except _REFUSED:
+            pass
+        try:
             return _decode_string(self._pick(self._find(record)))  # The fault may lie in a key's earlier value.
         except _REFUSED:
             pass
@@ -163,6 +178,8 @@ class JsonParser:
             return self._request.no_field(parent or record, record)
         if type(value) is str:
             return mend(value)
+        if isinstance(value, list) and value and is_message(value[0]):
+            return conversation_of(_mended(value), _mended(record.get(TOOLS)))
         return None if value is None else Bad(f"field {self._field!r} is not a string", record=record)
 
     def fields(self, record: bytes, text: Text) -> Fields:
@@ -177,5 +194,4 @@ class JsonParser:
         try:
             return msgspec.json.decode(record)
         except _REFUSED:
-            loose = LENIENT.decode(record.decode("utf-8-sig", "replace"))
-            return json.loads(mend(json.dumps(loose, ensure_ascii=False)))
+            return _mended(LENIENT.decode(record.decode("utf-8-sig", "replace")))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import BinaryIO, cast
 
+from corpus_cli.core.chat.conversation import is_message
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.text import advice
@@ -135,6 +136,14 @@ def _closed(head: bytes) -> object:
     return None
 
 
+def _opens_with_message(scanner: _Scanner) -> bool:
+    """Whether the array that opens here is one conversation, and not a file's records."""
+    scanner.accept(b"[")
+    with suppress(ValueError, RecursionError):
+        return scanner.peek() == b"{" and is_message(LENIENT.decode(scanner.value().decode(errors="replace")))
+    return False
+
+
 def wrapping(stream: BinaryIO, head: bytes, request: Request, by_lines: bool) -> Sequence[str]:
     """The first keys of the text field, if they lead to an array in the file's first object. That holds the records.
 
@@ -154,6 +163,8 @@ def wrapping(stream: BinaryIO, head: bytes, request: Request, by_lines: bool) ->
             else:
                 break
             if scanner.peek() == b"[":
+                if depth == len(path) and _opens_with_message(scanner):
+                    break
                 return () if by_lines and scanner.has_more_lines() else path[:depth]
     except CorpusError as error:  # Any other fault is left to the reader of records, which knows its place.
         if scanner.is_oversize:

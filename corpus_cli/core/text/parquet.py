@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.settings import MIB
-from corpus_cli.core.text.columns import read_batches, sound, text_column
+from corpus_cli.core.text.columns import companions, is_conversation, read_batches, sound, text_column
 from corpus_cli.core.text.records import MAX_RECORDS, Records, Request
 
 MAX_STEP = 128  # Rows decoded at once, before their size is known. A step costs about 10 microseconds.
@@ -22,10 +22,13 @@ class Parquet:
             self._file = pq.ParquetFile(
                 file, metadata=metadata, pre_buffer=False, buffer_size=BUFFER, page_checksum_verification=True
             )
-            self._path = text_column(self._file.schema_arrow, request)
+            self._path = text_column(schema := self._file.schema_arrow, request)
+        self._names = [field, *companions(schema, self._path)]
         self.metadata = self._file.metadata
         paths = [self.metadata.schema.column(index).path for index in range(self.metadata.num_columns)]
         self._columns = [index for index, path in enumerate(paths) if path == field or not self._path]
+        if is_conversation(schema, self._path):
+            self._columns = [index for index, path in enumerate(paths) if path.startswith(f"{field}.")]
 
     def text_bytes(self) -> list[int]:
         """The size of the text column in each row group, before compression."""
@@ -62,7 +65,7 @@ class Parquet:
         The footer cannot size a step: it gives only a total, in which a dictionary's entry counts once.
         """
         request = self._request
-        columns = [request.settings.text_field] if self._path and not request.whole else None
+        columns = self._names if self._path and not request.whole else None
         coded = None
         for batch in self._file.iter_batches(1, [group], columns, use_threads=False):
             yield batch

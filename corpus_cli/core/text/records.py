@@ -104,7 +104,7 @@ def mend(text: str) -> str:
     return _SURROGATE.sub("\ufffd", text)
 
 
-def every_string(value: object) -> str:
+def strings_of(value: object) -> list[str]:
     strings, stack = [], [value]
     while stack:
         value = stack.pop()
@@ -112,7 +112,11 @@ def every_string(value: object) -> str:
             strings.append(value)
         elif isinstance(value, dict | list | tuple):
             stack += reversed(value.values() if isinstance(value, dict) else value)
-    return mend("\n".join(strings))
+    return strings
+
+
+def every_string(value: object) -> str:
+    return mend("\n".join(strings_of(value)))
 
 
 def utf8(data: bytes) -> Text:

@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
+from corpus_cli.core.chat import conversation
+from corpus_cli.core.chat.conversation import Conversation
 from corpus_cli.core.edits import Block, EditsWriter, draws_of, edits_writer
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
@@ -76,16 +78,21 @@ def _origins(batch: Documents, fields: Columns) -> Columns:
     return origins
 
 
-def _apply_rules(reading: Reading, texts: Utf8, measures: Columns) -> Utf8:
-    """A document of which the edit leaves nothing is removed. It keeps its text, in case it is restored."""
+def _apply_rules(reading: Reading, texts: Utf8, measures: Columns, is_conversation: np.ndarray) -> Utf8:
+    """A document of which the edit leaves nothing is removed. It keeps its text, in case it is restored.
+
+    A conversation is judged like any text, but keeps its lines: a turn with holes would teach the model to leave them.
+    """
     measured = rules.measure(texts, reading.rules)
     measures |= measured.columns
     if "c4" not in reading.rules.families:
         return texts
     measures["left_empty"] = is_empty = np.diff(measured.texts.ends, prepend=0) == 0
-    if not is_empty.any():
+    if not (stays := is_empty | is_conversation).any():
         return measured.texts
-    return utf8.joined([new or old for new, old in zip(utf8.pieces(measured.texts), utf8.pieces(texts))])
+    measures |= {name: cut * ~is_conversation for name, cut in measured.columns.items() if name.startswith("cut_")}
+    versions = zip(stays, utf8.pieces(texts), utf8.pieces(measured.texts))
+    return utf8.joined([old if is_whole else new for is_whole, old, new in versions])
 
 
 def _add(measures: Columns, added: Any, source: str) -> None:
@@ -124,9 +131,11 @@ def measure_batch(reading: Reading, shard: Shard, batch: Documents) -> _Measured
     if reading.language_model:
         measures["language"], measures["language_score"] = identify(reading.language_model, texts)
     if reading.rules.families:
-        texts = _apply_rules(reading, texts, measures)
+        is_conversation = np.array([isinstance(text, Conversation) for text in batch.texts], bool)
+        texts = _apply_rules(reading, texts, measures, is_conversation)
     strings = utf8.decoded(texts) if reading.functions or reading.classifiers else []
     if reading.functions:
+        strings = list(map(conversation.edited, batch.texts, strings))
         _apply_functions(reading, shard, batch, strings, measures)
         texts = utf8.encoded(strings)
     for classifier in reading.classifiers:
@@ -195,6 +204,7 @@ class Measure(ShardTask[MeasuredShard]):
     def make(self, shard: Shard, receipt_path: Path) -> MeasuredShard:
         reading, edited = self.reading(shard), 0
         with self._writing(shard, receipt_path) as (table, skipped, writer, spool):
+            stores_all = writer.is_complete
             for batch in (documents := shard.documents(whole=True, skipped=skip_writer(skipped))):
                 with room_for(shard.raw.name, batch.numbers, batch.texts, MEMORY_PER_BYTE):
                     measures, fields, texts, originals = measure_batch(reading, shard, batch)
@@ -204,7 +214,9 @@ class Measure(ShardTask[MeasuredShard]):
                     spool.add(measures, fields)
                 chosen, records = np.flatnonzero(measures["edited"]), np.asarray(measures["record"])
                 edited += len(chosen)
-                if writer.is_complete:
+                # The stored texts do not say where a conversation's messages begin, so its shard must be read too.
+                writer.is_complete = writer.is_complete and Conversation not in map(type, batch.texts)
+                if stores_all:
                     writer.add(Block(records, draws_of(originals), texts))
                 elif len(chosen):
                     writer.add(
@@ -222,6 +234,7 @@ class Measure(ShardTask[MeasuredShard]):
             for part in parts:
                 assert part.edits
                 writer.append(root / part.edits.file.path)
+                writer.is_complete &= part.edits.is_complete
                 skipped.append(root / part.skipped.path)
                 with (root / part.measures.path).open("rb") as file:
                     for measures, fields in loaded(file):

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
+from corpus_cli.core.chat.conversation import Conversation
 from corpus_cli.core.errors import CorpusError, Flag, UsageError, suggestion
 from corpus_cli.core.text.records import Fields, mend
 
@@ -72,6 +73,7 @@ class Document:
 
     Attributes:
         columns: Values to store for `--where` and `corpus stats`: bool, int, float, str or None.
+        messages: Those of a conversation, to read, each with its `role` and `content`. None for any other text.
         reason: Why the document is dropped, or None.
 
     `document["text"]` is the text. Any other key reads a column or else a field, and writes a column.
@@ -92,6 +94,10 @@ class Document:
         return self._fields
 
     @property
+    def messages(self) -> Sequence[Mapping[str, Any]] | None:
+        return tuple(map(_Fields, self._text.messages)) if isinstance(self._text, Conversation) else None
+
+    @property
     def reason(self) -> str | None:
         return self._reason
 
@@ -103,7 +109,10 @@ class Document:
     def text(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"the text must be a str, not {type(text).__name__}")
-        self._text = text
+        if not isinstance(self._text, Conversation):
+            self._text = text
+        elif text != self._text:
+            raise ValueError("a conversation cannot be edited; keep or drop each document that has document.messages")
 
     @property
     def columns(self) -> UserDict[str, Value]:

@@ -59,3 +59,4 @@ class Shown(Struct, kw_only=True):
     cuts: list[Cut]
     masked: list[Masked]
     original: str | None  # The text as it came, if it was edited.
+    messages: list[dict[str, Any]] | None = None  # Of a conversation, as they are now. `text` is what they say.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from corpus_cli.core.chat.conversation import Conversation, as_field
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import FilterManifest
 from corpus_cli.core.passes import Documents, with_text
@@ -29,7 +30,7 @@ def _original(shard: Shard, record: int) -> Documents:
     raise no_record(shard, record)
 
 
-def _less_text(fields: dict[str, Any], keys: list[str], text: str) -> dict[str, Any]:
+def _less_text(fields: dict[str, Any], keys: list[str], text: Any) -> dict[str, Any]:
     """A record without its text field, to which `keys` lead."""
     if fields.get(name := ".".join(keys)) == text:
         return {key: value for key, value in fields.items() if key != name}
@@ -40,6 +41,8 @@ def _less_text(fields: dict[str, Any], keys: list[str], text: str) -> dict[str, 
 
 def show(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Shown:
     """A document's `text` as it is now, its `fields` and `measures`, its `cuts`, what was `masked`, and its `verdict`.
+
+    A conversation also has its `messages`.
 
     Args:
         workspace: The stages before `tokenize` must be current.
@@ -54,7 +57,7 @@ def show(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Sh
     cuts, masked = (
         edits_of(filtered.steps.of(shard.raw.subset), shard, original, text, measures) if filtered else ([], [])
     )
-    fields = _less_text((original.fields or [{}])[0], shard.read.text_field.split("."), first)
+    fields = _less_text((original.fields or [{}])[0], shard.read.text_field.split("."), as_field(first))
     return Shown(
         document=verdict.document,
         source=verdict.source,
@@ -62,10 +65,11 @@ def show(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Sh
         verdict=verdict.verdict,
         reason=verdict.reason,
         keeper=verdict.keeper,
-        text=text,
+        text=str(text),
         fields=with_text(fields, first, text),
         measures=measures,
         cuts=cuts,
         masked=masked,
-        original=first if measures["edited"] else None,
+        original=str(first) if measures["edited"] else None,
+        messages=text.messages if isinstance(text, Conversation) else None,
     )
