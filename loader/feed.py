@@ -3,15 +3,18 @@
 import atexit
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
 from corpus_cli.core.errors import CorpusError
 from loader.batches import BatchFormat, MicroBatch
 from loader.cutting import Cut
-from loader.order.sequence import Order
+from loader.order.ranks import Ranks
+from loader.order.sequence import Order, ValidationOrder
 from loader.order.share import Share
 from loader.prefetch import Prefetcher, to_device
 from loader.state import EndSeen, SourceState
@@ -19,6 +22,7 @@ from loader.state import EndSeen, SourceState
 TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 MAX_LOOKAHEAD = 16_384  # Rows that are located at a time.
 MAX_LOOKAHEAD_WITH_SPANS = 512  # Finding document borders, or copying streamed rows, costs more than locating.
+CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
 Position = tuple[int, int, dict[str, SourceState]]
 Batches = Iterator[tuple[MicroBatch, Position]]
@@ -71,21 +75,46 @@ class Feed:
         self._batches: Batches | None = None
         self._prefetcher: Prefetcher | None = None
         self.position: Position = (0, 0, order.source_states(0))
-        self.served, self.first_wait, self.waited = 0, 0.0, 0.0
+        self._loop: object = None  # Marks the newest iterator, until it ends.
+        self._served, self._first_wait, self._waited = 0, 0.0, 0.0
+        self._cache = next((source.cache for source in order.streamed.values()), None)
+        if self._cache:
+            self._cache.check_room(sum(source.window_bytes for source in order.streamed.values()))
 
     @property
     def step(self) -> int:
         """That of the next batch, after any skipped steps."""
         return next(iter(self._share.steps_from(self.position[0], 1, None)), self.position[0])
 
-    def rest_of_step(self) -> tuple[int, int]:
-        """The step of the batch that was just taken, and how many more batches it has."""
-        done, begun, _ = self.position
-        if not begun:
-            return done - 1, 0
-        return self.step, self._share.shape(self._order.schedule, self.step).accumulation_steps - begun
+    def loop(self, ranks: Ranks) -> Iterator[MicroBatch]:
+        restarts = isinstance(self._order, ValidationOrder)
+        if restarts and self._loop:
+            self.seek(0)
+        self._loop = loop = object()
+        is_confirmed = False
+        try:
+            while True:
+                is_confirmed = is_confirmed or ranks.confirm()
+                if (batch := self._take()) is None:
+                    return
+                yield batch
+        finally:
+            if self._loop in (loop, None):  # An abandoned iterator may be collected in the middle of a newer loop.
+                self._loop = None
+                self.close()
+                if restarts:
+                    self.seek(0)
 
-    def take(self) -> MicroBatch | None:
+    def by_step(self, batches: Generator[MicroBatch, None, None]) -> Iterator[tuple[int, list[MicroBatch]]]:
+        """Group the batches of a loop over this feed."""
+        with closing(batches):
+            for first in batches:
+                done, begun, _ = self.position
+                step = self.step if begun else done - 1
+                rest = self._share.shape(self._order.schedule, step).accumulation_steps - begun if begun else 0
+                yield step, [first, *islice(batches, rest)]
+
+    def _take(self) -> MicroBatch | None:
         """The next batch, or None at the end."""
         started = time.perf_counter()
         if self._prefetcher and self._prefetcher.is_inherited:
@@ -95,11 +124,11 @@ class Feed:
             return None
         batch = to_device(item[0], self._device) if self._device else item[0]
         self.position = item[1]
-        if self.served:
-            self.waited += time.perf_counter() - started
+        if self._served:
+            self._waited += time.perf_counter() - started
         else:
-            self.first_wait = time.perf_counter() - started
-        self.served += 1
+            self._first_wait = time.perf_counter() - started
+        self._served += 1
         return batch
 
     def _start(self) -> Batches:
@@ -136,3 +165,19 @@ class Feed:
     def seek(self, step: int) -> None:
         self.restart()
         self.position = (step, 0, self._order.source_states(step))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """A streamed source holds one window at a time, so its thread must stop while other steps are looked at."""
+        if self._order.streamed:
+            self.restart()
+        try:
+            yield
+        finally:
+            if self._order.streamed:
+                self.close()
+
+    def stats(self) -> dict[str, float]:
+        waits = {"first_batch_seconds": self._first_wait, "wait_seconds": self._waited}
+        counts = dict.fromkeys(CACHE_STATS, 0) | dict(self._cache.counts if self._cache else {})
+        return {"batches": self._served, **waits, **counts}

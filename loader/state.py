@@ -116,3 +116,13 @@ def differences(saved: Mapping[str, object], now: Mapping[str, object], of: str 
         for name in {**now, **saved}
         if saved.get(name) != now.get(name)
     ]
+
+
+def settings_of(seed: int, packing: str, split: str, tokenizer: str) -> dict[str, str | int]:
+    """What no remix can change."""
+    return {"seed": seed, "packing": packing, "split": split, "tokenizer": tokenizer[:32]}
+
+
+def check_settings(state: State, settings: Mapping[str, str | int]) -> None:
+    if faults := differences(state.settings, settings):
+        raise UsageError(f"the state is from another run: {'; '.join(faults)}")

@@ -1,8 +1,6 @@
 """TokenLoader: this rank's share of one global sequence of rows."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing
-from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +10,7 @@ from corpus_cli.core.errors import UsageError
 from corpus_cli.core.settings import Network, parse_size, require
 from loader import state as states
 from loader.batches import BatchFormat, MicroBatch
+from loader.decoding import Decoder
 from loader.feed import Feed
 from loader.opening import open_sources
 from loader.options import Options, flags_as_arguments
@@ -21,9 +20,9 @@ from loader.order.schedule import Schedule, Scheduled
 from loader.order.sequence import Order, Phases, ValidationOrder, make_plan
 from loader.order.share import Share
 from loader.prefetch import usable_device
-from loader.source import MAX_SIZE, Source, StrPath, named_sources, whole_number
+from loader.source import MAX_SIZE, Source, StrPath, named_sources
 
-CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
+_NO_END = "this TokenLoader has no known end; give it steps="
 _NO_DATALOADER = "a TokenLoader makes its own batches and shares them among ranks; loop over it, with no DataLoader"
 
 
@@ -115,10 +114,8 @@ class TokenLoader:
         timeout: float = Network().timeout,
         order_version: int | None = None,
     ) -> None:
-        schedule, self._ranks = (
-            Schedule.of(context_length, global_batch_size, max_context_length),
-            Ranks.of(rank, world_size),
-        )
+        schedule = Schedule.of(context_length, global_batch_size, max_context_length)
+        self._ranks = Ranks.of(rank, world_size)
         self.rank, self.world_size = self._ranks.rank, self._ranks.size
         self._share = Share.of(self.rank, self.world_size, micro_batch_size, steps, skip)
         fits = self._share.largest_batch(schedule) <= MAX_SIZE or not cu_seqlens
@@ -149,22 +146,13 @@ class TokenLoader:
             self._order = Order(opened, plan, schedule, order_version)
         else:
             self._order = ValidationOrder(opened, plan, schedule, order_version, drop_last)
-        require(
-            self._order.steps != 0, "the data is too short for one batch; lower global_batch_size or context_length"
-        )
-        self._cache = next((source.cache for source in self._order.streamed.values()), None)
-        if self._cache:
-            self._cache.check_room(sum(source.window_bytes for source in self._order.streamed.values()))
+        is_enough = self._order.steps != 0
+        require(is_enough, "the data is too short for one batch; lower global_batch_size or context_length")
         extras = shift_labels, position_ids, document_ids, cu_seqlens, mask_across_documents, contiguous
         span_format = BatchFormat(schedule.span, 1, np.dtype(vocabulary.dtype), *map(bool, extras))
-        self._settings: dict[str, str | int] = {
-            "seed": options.seed,
-            "packing": packing,
-            "split": split,
-            "tokenizer": vocabulary.identity[:32],
-        }
         self._feed = Feed(self._order, self._share, span_format, self.eos_id, device)
-        self._loop: object = None  # Marks the newest iterator, until it ends.
+        self._decoder = Decoder(vocabulary, opened, options)
+        self._settings = states.settings_of(options.seed, packing, split, vocabulary.identity)
 
     @property
     def step(self) -> int:
@@ -190,11 +178,8 @@ class TokenLoader:
 
     def __len__(self) -> int:
         """The batches that this rank gets in the whole run."""
-        count = self._share.count(self._order.schedule, self._order.steps)
-        if count is None:
-            raise TypeError(
-                f"this TokenLoader has no known end; give it steps=. If a DataLoader asks: {_NO_DATALOADER}"
-            )
+        if (count := self._share.count(self._order.schedule, self._order.steps)) is None:
+            raise TypeError(f"{_NO_END}. If a DataLoader asks: {_NO_DATALOADER}")
         return count
 
     def __bool__(self) -> bool:
@@ -209,30 +194,11 @@ class TokenLoader:
     def __iter__(self) -> Generator[MicroBatch, None, None]:
         """Goes on from where the loader stands. The validation split starts over each time."""
         require(not torch.utils.data.get_worker_info(), f"each worker would repeat the data: {_NO_DATALOADER}")
-        restarts = isinstance(self._order, ValidationOrder)
-        if restarts and self._loop:
-            self.seek(0)
-        self._loop = loop = object()
-        is_confirmed = False
-        try:
-            while True:
-                is_confirmed = is_confirmed or self._ranks.confirm()
-                if (batch := self._feed.take()) is None:
-                    return
-                yield batch
-        finally:
-            if self._loop in (loop, None):  # An abandoned iterator may be collected in the middle of a newer loop.
-                self._loop = None
-                self.close()
-                if restarts:
-                    self.seek(0)
+        yield from self._feed.loop(self._ranks)
 
     def by_step(self) -> Iterator[tuple[int, list[MicroBatch]]]:
         """The same batches a step at a time: its number, and a list of this rank's batches."""
-        with closing(iter(self)) as batches:
-            for first in batches:
-                step, rest = self._feed.rest_of_step()
-                yield step, [first, *islice(batches, rest)]
+        return self._feed.by_step(iter(self))
 
     def close(self) -> None:
         """End the background threads and let go of cached blocks. Leaving a `for` loop does this too."""
@@ -246,52 +212,38 @@ class TokenLoader:
     def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
         """Go on from a state. `remix=True` accepts other sizes, weights, phases, caps or sources from its step on."""
         saved = states.parse(state)
-        if faults := states.differences(saved.settings, self._settings):
-            raise UsageError(f"the state is from another run: {'; '.join(faults)}")
+        states.check_settings(saved, self._settings)
         self._feed.restart()
         self._order.resume(saved, remix)
         self.seek(saved.step)
 
-    def _check_step(self, step: int, needs: int) -> int:
-        step, end = whole_number("step", step, 0), self._order.steps
-        require(end is None or step + needs <= end, f"there is no step {step:,}: the data ends after {end} steps")
-        self._order.check_step(step + needs)
-        return step
-
     def seek(self, step: int) -> None:
         """Make `step` the next one, in constant time. A streamed source can go only where it has been."""
-        self._feed.seek(self._check_step(step, 0))
+        self._feed.seek(self._order.checked_step(step))
 
     def plan(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
         """For each source over the first `steps` steps: rows, tokens, passes, runs_out_at and capped_at."""
-        ends = [
-            whole_number("steps", end, 0)
-            for end in (self._share.end if steps is None else steps, self._order.steps)
-            if end is not None
-        ]
-        require(ends, "this TokenLoader has no end; call plan(steps)")
-        require(not isinstance(self._order, ValidationOrder), "the validation split has no plan: it is read once")
-        self._order.check_step(min(ends))
-        return provenance.plan(self._order, min(ends))
+        return provenance.plan(self._order, self._share.end if steps is None else steps)
 
-    def provenance(self, step: int) -> list[dict[str, Any]]:
-        """Each stretch of a document in the step's global batch: row, start, tokens, source, url, record, document."""
-        step = self._check_step(step, 1)
-        if self._order.streamed:
-            self._feed.restart()
-            self._order.source_states(step + 1)  # It refuses a step that is unseen.
-        try:
-            return provenance.provenance(self._order, step)
-        finally:
-            if self._order.streamed:
-                self.close()
+    def provenance(self, step: int, text: bool = False) -> list[dict[str, Any]]:
+        """Each stretch of a document in the step's global batch: row, start, tokens, source, url, record, document.
+
+        `text=True` adds its `text`, and its `offset` in the document, in tokens.
+        """
+        with self._feed.paused():
+            return provenance.provenance(self._order, step, self._decoder if text else None)
+
+    def steps_of(self, document: str, steps: int | range | None = None, *, source: str | None = None) -> list[int]:
+        """The sorted steps that hold a document, among the first `steps` or in a range. `source` asks only that one."""
+        from loader.order.tracing import steps_of
+
+        with self._feed.paused():
+            return steps_of(self._order, document, source, self._share.end if steps is None else steps)
+
+    def decode(self, ids: Any) -> Any:
+        """The text of a row of ids, or a list of texts for a batch. Special tokens are shown, and -100 is left out."""
+        return self._decoder.decode(ids)
 
     def stats(self) -> dict[str, float]:
         """This process's waits and its use of the cache."""
-        waits = {"first_batch_seconds": self._feed.first_wait, "wait_seconds": self._feed.waited}
-        return {
-            "batches": self._feed.served,
-            **waits,
-            **dict.fromkeys(CACHE_STATS, 0),
-            **(self._cache.counts if self._cache else {}),
-        }
+        return self._feed.stats()

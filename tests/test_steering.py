@@ -60,7 +60,7 @@ def test_a_run_steered_at_random_serves_every_token_once_and_in_order(corpora, s
     for stop in [*sorted(rng.choices(range(STEPS), k=3)), STEPS]:
         is_remix = not job or rng.random() < 0.7
         job = random_job(rng, names) if is_remix else job
-        excluded = rng.sample(documents, rng.choice([0, 0, 1, 8]) * EXCLUDES)
+        excluded = rng.sample(documents, rng.choice([0, 0, 1, 8]))
         ranks = [
             corpora.loader(job["phases"][0], rank=rank, exclude=excluded, **job, **common)
             for rank in range(job["world_size"])
@@ -110,8 +110,12 @@ def test_a_run_steered_at_random_serves_every_token_once_and_in_order(corpora, s
             if token.document
         ]
 
-
-EXCLUDES = 0
+    # A streamed source is searched only where this loader has been.
+    known = range(steps[0], steps[-1] + 1) if steps else range(0)
+    for document in rng.sample(documents, 4):
+        asked = known if document.startswith("raw") else range(STEPS)
+        held = [s for s in asked if any(t.document == document for p in rows[s] for t in tokens_at(spans, p))]
+        assert ranks[0].steps_of(document, asked) == held
 
 
 @pytest.mark.parametrize("split", ["train", "validation"])

@@ -17,7 +17,7 @@ from corpus_cli.core.receipts import read_receipt, write_receipt
 
 BYTES = "bytes"
 TOKENIZER = "tokenizer.json"
-_BYTE_SPECIALS = {"<eos>": 256, "<bos>": 257}
+BYTE_SPECIALS = {"<eos>": 256, "<bos>": 257}
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _LEGACY_TOKENS = "added_tokens.json"
 _OTHER_FORMS = {
@@ -160,7 +160,7 @@ def find_vocabulary(name: str, eos_token: str | None, bos_token: str | None, fol
     """Resolve a Hub name, a tokenizer.json, a folder or "bytes", and keep a copy of the tokenizer in `folder`."""
     name = absolute(name)
     if name == BYTES:
-        return _vocabulary(name, BYTES, _BYTE_SPECIALS, eos_token or "<eos>", bos_token)
+        return _vocabulary(name, BYTES, BYTE_SPECIALS, eos_token or "<eos>", bos_token)
     is_local = os.path.isabs(name) or name.endswith(".json") or name.startswith(".")
     name, data, configs = _from_disk(name) if is_local else _from_hub(name)
     ids, post_processor = _read_spec(name, data)

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from loader.order.sequence import Order
+from corpus_cli.core.settings import require
+from loader.decoding import Decoder
+from loader.order.sequence import Order, ValidationOrder
 from loader.stored.prepared import PreparedSource
 
 
@@ -18,8 +20,9 @@ def _tokens_before(order: Order, step: int) -> dict[str, int]:
     return {name: count * span + (begun[name] - count) * rest for name, count in finished.items()}
 
 
-def plan(order: Order, steps: int) -> dict[str, dict[str, Any]]:
-    span, mixture = order.schedule.span, order.mixture
+def plan(order: Order, until: int | None) -> dict[str, dict[str, Any]]:
+    require(not isinstance(order, ValidationOrder), "the validation split has no plan: it is read once")
+    steps, span, mixture = order.end(until, "plan(steps)"), order.schedule.span, order.mixture
 
     def step_of(name: str, spans: int | None) -> int | None:
         """The step that takes the last token of a source's first spans."""
@@ -46,23 +49,31 @@ def plan(order: Order, steps: int) -> dict[str, dict[str, Any]]:
     return answer
 
 
-def provenance(order: Order, step: int) -> list[dict[str, Any]]:
+def provenance(order: Order, step: int, decoder: Decoder | None) -> list[dict[str, Any]]:
+    """With a decoder, each stretch also has its `offset` and its `text`."""
+    step = order.checked_step(step, 1)
+    order.source_states(step + 1)  # It refuses a step that a streamed source has not seen.
     stage = order.schedule.at(step)
     length, per_span = stage.context_length, order.schedule.span // stage.context_length
     rows = range(stage.row_at(step), stage.row_at(step + 1))
     spans = np.arange(rows[0] // per_span, rows[-1] // per_span + 1)
     names = {int(place): name for name, places, _ in order.locate(spans) for place in places}
-    stretches = order.read(spans, with_spans=True).spans_by_row()
+    read = order.read(spans, with_spans=True)
+    stretches = read.spans_by_row()
+    ids = [np.frombuffer(data, decoder.dtype) for _, data in read.gather(1)] if decoder else []
     found = []
     for number, row in enumerate(rows):
         index, first = row // per_span - int(spans[0]), row % per_span * length
-        stop, position = first + length, 0
-        first += stage.served * (row == stage.first_row)
-        for stretch in stretches[index]:
-            start, position = max(position, first), position + stretch.length
-            if (tokens := min(position, stop) - start) > 0:
-                place = {"row": number, "start": start - first, "tokens": tokens, "source": names[index]}
-                document = f"{stretch.shard.name}:{stretch.record}"
-                found.append(place | {"url": stretch.shard.source, "record": stretch.record, "document": document})
-                found[-1] |= {"excluded": True} if stretch.is_excluded else {}
+        first, stop, position = first + stage.served * (row == stage.first_row), first + length, 0
+        for shard, record, size, offset, is_excluded in stretches[index]:
+            start, end = max(position, first), min(position + size, stop)
+            offset, position = offset + start - position, position + size
+            if start >= end:
+                continue
+            stretch = {"row": number, "start": start - first, "tokens": end - start, "source": names[index]}
+            stretch |= {"url": shard.source, "record": record, "document": f"{shard.name}:{record}"}
+            if decoder:
+                text = "" if is_excluded else decoder.document_text(ids[index][start:end], offset)
+                stretch |= {"offset": offset, "text": text}
+            found.append(stretch | {"excluded": True} if is_excluded else stretch)
     return found

@@ -80,9 +80,31 @@ class Order:
         most = self.schedule.max_steps
         require(step <= most, f"step {step:,} is too far: a run has at most {most:,} steps of this size")
 
+    def checked_step(self, step: int, needs: int = 0) -> int:
+        """A user's step, which must have `needs` steps of data from it on."""
+        step, end = whole_number("step", step, 0), self.steps
+        require(end is None or step + needs <= end, f"there is no step {step:,}: the data ends after {end} steps")
+        self.check_step(step + needs)
+        return step
+
+    def end(self, steps: int | None, call: str) -> int:
+        """The step to stop before: `steps`, or the end of the data if that is sooner. `call` shows how to give it."""
+        ends = [whole_number("steps", end, 0) for end in (steps, self.steps) if end is not None]
+        require(ends, f"this TokenLoader has no end; call {call}")
+        self.check_step(min(ends))
+        return min(ends)
+
+    def given(self, spans: int) -> dict[str, int]:
+        """How many of the first spans each source gives."""
+        return self.mixture.taken(spans)
+
     def taken(self, step: int) -> dict[str, int]:
         """The spans of each source that earlier steps have begun."""
-        return self.mixture.taken(self.schedule.spans_before(step))
+        return self.given(self.schedule.spans_before(step))
+
+    def spans_of(self, name: str, numbers: np.ndarray) -> np.ndarray:
+        """The inverse of `locate`."""
+        return self.mixture.rows_of(name, numbers)
 
     def locate(self, rows: np.ndarray) -> list[tuple[str, np.ndarray, np.ndarray]]:
         """For each source that has some of these ascending rows: their places among them, and their numbers in it."""
@@ -161,6 +183,12 @@ class ValidationOrder(Order):
         spans = int(self._starts[-1])
         whole = self.schedule.steps_in(spans)
         return whole + (not self._drop_last and self.schedule.tokens_before(whole) < spans * self.schedule.span)
+
+    def given(self, spans: int) -> dict[str, int]:
+        return dict(zip(self._names, np.diff(self._starts.clip(max=spans)).tolist()))
+
+    def spans_of(self, name: str, numbers: np.ndarray) -> np.ndarray:
+        return self._starts[self._names.index(name)] + numbers
 
     def locate(self, rows: np.ndarray) -> list[tuple[str, np.ndarray, np.ndarray]]:
         borders = rows.searchsorted(self._starts)

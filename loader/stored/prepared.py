@@ -1,5 +1,7 @@
 """A tokenized workspace as an endless sequence of rows, shuffled anew on every pass."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from loader.options import Options
@@ -40,13 +42,23 @@ class PreparedSource:
         chosen = {"selection": f"{view.documents:,} documents"} if selection else {}
         self.state = SourceState({"data": view.identity[:32], **chosen}, self.rows)
 
+    def _keys(self, epochs: Iterable[int]) -> np.ndarray:
+        return np.array([key_of(self._seed, self.name, epoch) for epoch in epochs], np.uint64)
+
+    def numbers_of(self, indices: np.ndarray, epochs: range) -> np.ndarray:
+        """The inverse of `read`: the numbers at which these rows of the table come, for one pass after another."""
+        places = np.tile(indices, len(epochs))
+        if self._seed is not None:
+            places = permute(places, self.rows, self._keys(epochs).repeat(len(indices)), inverse=True)
+        return np.arange(epochs.start, epochs.stop).repeat(len(indices)) * self.rows + places
+
     def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
         """The rows with these ascending numbers, counted across passes."""
         epochs = numbers // self.rows
         indices = numbers - epochs * self.rows
         if self._seed is not None:
             firsts = np.flatnonzero(np.diff(epochs, prepend=-1))
-            keys = np.array([key_of(self._seed, self.name, int(epoch)) for epoch in epochs[firsts]], np.uint64)
+            keys = self._keys(epochs[firsts].tolist())
             indices = permute(
                 indices, self.rows, keys if len(keys) == 1 else keys.repeat(np.diff(firsts, append=len(epochs)))
             )

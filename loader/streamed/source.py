@@ -189,6 +189,18 @@ class StreamedSource:
             raise UsageError(f"{self.name!r} is streamed, and has not seen that step in this run; resume from a state")
         return window
 
+    @property
+    def seen_rows(self) -> range:
+        """The numbers of the rows in the windows that it has been through, since the start or the resume."""
+        return range(self._seen[0].first_row, self._seen[-1].first_row + (self._seen[-1].rows or 0))
+
+    def revisit(self, numbers: range) -> Iterator[tuple[int, RowTable, np.ndarray]]:
+        """Hold in turn each seen window that has some of these rows: its first row, its table, and their order."""
+        for window in self._seen:
+            if max(window.first_row, numbers.start) < min(window.first_row + (window.rows or 0), numbers.stop):
+                with self._reading, cache_errors(self.cache.folder):
+                    yield window.first_row, *self._enter(window)[1:]
+
     def state_after(self, count: int) -> SourceState:
         if not count:
             require(not self._seen[0].first_row, f"{self.name!r} is streamed; make a new loader to start it over")
