@@ -86,6 +86,18 @@ def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Option
     return vocabulary
 
 
+def _prepared_source(name: str, source: Source, data: Prepared, options: Options) -> PreparedSource:
+    shown, selection = f"subset {source.subset!r} of {source.shown}" if source.subset else source.shown, None
+    if source.where:
+        from loader.selecting.selection import select
+
+        shown, selection = f"the selection from {shown}", select(data, source, options.split, options.cache_folder)
+    opened = PreparedSource(name, data, options, selection)
+    tokens = opened.table.view.tokens
+    require(opened.rows, f"{shown} is too short for one row: its {options.split} split has {tokens} tokens")
+    return opened
+
+
 def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opened, Vocabulary]:
     prepared, workspaces = {}, Workspaces()
     for name, source in sources.items():
@@ -99,6 +111,9 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
             source.subset is None,
             f"subset= chooses from a workspace, and {source.shown} is raw; name its files in the path",
         )
+        require(
+            source.where is None, f"where= chooses from a workspace, and {source.shown} is raw; `corpus tokenize` it"
+        )
         require(source.lock is None, f"a lock pins a workspace, and {source.shown} is raw; `corpus build --lock` it")
     vocabulary = _vocabulary(prepared, len(prepared) < len(sources), options)
 
@@ -106,10 +121,7 @@ def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opene
     cache = None
     for name, source in sources.items():
         if name in prepared:
-            opened[name] = table = PreparedSource(name, prepared[name], options)
-            tokens = prepared[name].array.tokens
-            shown = f"subset {source.subset!r} of {source.shown}" if source.subset else source.shown
-            require(table.rows, f"{shown} is too short for one row: its {options.split} split has {tokens} tokens")
+            opened[name] = _prepared_source(name, source, prepared[name], options)
         else:
             from loader.streamed.cache import Cache
             from loader.streamed.source import StreamedSource

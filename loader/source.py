@@ -41,6 +41,7 @@ class Source:
         path: A workspace's folder, or anything that `corpus download` takes, or a list of the latter.
         weight: Its share of the mixture, relative to the other sources'.
         subset: Of a workspace: read only the shards that `corpus download --subset` gave this name.
+        where: Of a workspace: read only the documents that this condition accepts, as in `corpus find --where`.
         on_exhausted: What follows its last pass. With "repeat" and "stop" the run ends; with "redistribute" the
             other sources share its weight.
         max_epochs: The passes allowed. The default is no cap for "repeat", and 1 for the other two.
@@ -59,6 +60,7 @@ class Source:
     weight: float = 1.0
     _: KW_ONLY
     subset: str | None = None
+    where: str | None = None
     on_exhausted: str = "repeat"
     max_epochs: int | None = None
     lock: str | os.PathLike[str] | None = None
@@ -77,6 +79,8 @@ class Source:
         is_paths = paths and all(isinstance(path, str | os.PathLike) and path for path in paths)
         require(is_paths, "a source must be a path, a URL or a list of them, as in Source('data/web', weight=0.7)")
         require(isinstance(self.subset, str | None), "subset must be one name; make a Source for each subset")
+        is_condition = self.where is None or (isinstance(self.where, str) and self.where.strip())
+        require(is_condition, "where must be a condition in SQL, as in where='score >= 3'")
         weight_of("weight", self.weight)
         require_choice("on_exhausted", self.on_exhausted, ("repeat", "stop", "redistribute"))
         if self.max_epochs is not None:
@@ -84,7 +88,8 @@ class Source:
 
     def __repr__(self) -> str:
         subset = "" if self.subset is None else f", subset={self.subset!r}"
-        return f"Source({self.shown!r}{subset}, weight={self.weight})"
+        where = "" if self.where is None else f", where={self.where!r}"
+        return f"Source({self.shown!r}{subset}{where}, weight={self.weight})"
 
     @property
     def places(self) -> list[str]:

@@ -8,8 +8,9 @@ import pytest
 import zstandard
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.query.hosts import domain_of
 from corpus_cli.stages.filter import urls
-from corpus_cli.stages.filter.urls import BlockList, describe_block_list, domain_of, entry, index_block_list
+from corpus_cli.stages.filter.urls import BlockList, describe_block_list, entry, index_block_list
 
 
 def indexed(folder, content):

@@ -16,30 +16,26 @@ from corpus_cli.core.chat import conversation
 from corpus_cli.core.chat.conversation import Conversation
 from corpus_cli.core.edits import Block, EditsWriter, draws_of, edits_writer
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import Counts, Stored
 from corpus_cli.core.manifest.filter import Edits
 from corpus_cli.core.memory import room_for
 from corpus_cli.core.passes import Documents
-from corpus_cli.core.query import columns
-from corpus_cli.core.query.columns import GIVEN, Columns, Spool, field_columns
+from corpus_cli.core.query.columns import GIVEN, Columns, Spool
+from corpus_cli.core.query.measures import first_measures, measures_receipt
 from corpus_cli.core.query.spooling import dumped, loaded
-from corpus_cli.core.shards import READER_VERSION, Shard
+from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import StoredWriter, intact, skip_writer, stored_file
 from corpus_cli.core.text import utf8
-from corpus_cli.core.text.records import Fields, Utf8
+from corpus_cli.core.text.records import Utf8
 from corpus_cli.stages.filter import pii, user_code
 from corpus_cli.stages.filter.classifiers import classify
 from corpus_cli.stages.filter.language import identify
 from corpus_cli.stages.filter.rules import measure as rules
 from corpus_cli.stages.filter.steps import Reading
-from corpus_cli.stages.filter.urls import domain_of
 from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.shard_tasks import ShardTask
 
 MEMORY_PER_BYTE = 10  # The text as a string and as bytes, before and after each edit.
-URL_FIELDS = ("url", "URL", "uri")
-URL_HOLDERS = ("metadata", "meta")
 
 
 class MeasuredShard(Struct, frozen=True):
@@ -55,27 +51,6 @@ class _Measured(NamedTuple):
     fields: Columns
     texts: Utf8  # After every edit.
     originals: list[memoryview]
-
-
-def url_of(fields: Fields) -> str | None:
-    """The record's `url`, also where Dolma, RedPajama and datatrove keep it."""
-    for holder in (fields, *map(fields.get, URL_HOLDERS)):
-        for name in URL_FIELDS if isinstance(holder, dict) else ():
-            if isinstance(url := holder.get(name), str):  # type: ignore[union-attr]
-                return url
-    return None
-
-
-def _origins(batch: Documents, fields: Columns) -> Columns:
-    """`url` and `domain`. A field of either name that says nothing else is not stored beside them."""
-    records = batch.fields or []
-    urls = list(map(url_of, records))
-    own = [domain if isinstance(domain := record.get("domain"), str) else None for record in records]
-    origins: Columns = {"url": urls, "domain": [domain_of(url) or domain for url, domain in zip(urls, own)]}
-    for name, values in origins.items():
-        if all(field in (None, value) for field, value in zip(fields.get(name, ()), values)):
-            fields.pop(name, None)
-    return origins
 
 
 def _apply_rules(reading: Reading, texts: Utf8, measures: Columns, is_conversation: np.ndarray) -> Utf8:
@@ -122,10 +97,8 @@ def _apply_functions(reading: Reading, shard: Shard, batch: Documents, texts: li
 
 def measure_batch(reading: Reading, shard: Shard, batch: Documents) -> _Measured:
     """Every step runs on every document, so that no later change of a limit finds one unmeasured."""
-    fields: Columns = {**field_columns(batch.fields or [], batch.texts, shard.read.text_field)}
-    originals = texts = utf8.encoded(batch.texts)
-    measures: Columns = {"record": np.array(batch.numbers, np.int64), **_origins(batch, fields)}
-    measures["original_bytes"] = np.diff(originals.ends, prepend=0)
+    measures, fields, originals = first_measures(shard, batch)
+    texts = originals
     if reading.normalize:
         texts = utf8.encoded([unicodedata.normalize("NFC", text) for text in batch.texts])
     if reading.language_model:
@@ -175,9 +148,7 @@ class Measure(ShardTask[MeasuredShard]):
     def receipt_path(self, shard: Shard) -> Path:
         reading = self.reading(shard)
         name = shard.raw.name if reading.functions else None  # A function sees each document's name.
-        origin = shard.raw.origin and shard.raw.origin.path  # It is among the fields.
-        key = fingerprint(columns.VERSION, READER_VERSION, *shard.identity, reading.identity, name, origin)[:24]
-        return shard.root / "filter" / "measures" / f"{key}.json"
+        return measures_receipt(shard, reading.identity, name)
 
     def preload(self) -> None:
         """Do once, before workers are forked, what each would do before its first batch."""

@@ -1,4 +1,4 @@
-"""Block lists of domains and URL prefixes, and the domain of a URL.
+"""Block lists of domains and URL prefixes.
 
 A list becomes an index of sorted 64-bit hashes, each with its line number, which workers map and share. A URL is looked
 up as its host and each parent domain. A host that has prefixes in the list also has a marker there, and only for such a
@@ -28,11 +28,11 @@ import numpy as np
 from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.files import atomic_file, sha256_of
 from corpus_cli.core.net.urls import public
+from corpus_cli.core.query.hosts import less_www, split_url
 from corpus_cli.core.text.compression import decompressed
 
 VERSION = 1  # Of the index, and of what a line blocks.
 MAX_LINE = 1 << 16  # Characters.
-MAX_HOST = 253
 PARTS = 64  # Hashes are spilled by their top bits, and one part is sorted at a time.
 SPILL_EVERY = 1 << 18  # Keys.
 
@@ -40,12 +40,6 @@ _MAGIC = b"corpusBL"
 _HEADER = struct.Struct("<8sQQQ")  # Magic, version, keys, prefix lengths. Then the hashes, lines and lengths.
 _HASHER = blake2b(digest_size=8)
 _KEY = np.dtype([("hash", "<u8"), ("line", "<u4")])
-_LABEL = r"[a-z0-9_\-\xa1-\ud7ff\ue000-\ufffc\U00010000-\U0010ffff]++"
-_URL = re.compile(
-    r"(?P<scheme>(?:[a-z][a-z0-9+.-]{0,31}:)?//(?:[^/?#\\]*@)?)?"
-    rf"(?P<host>{_LABEL}(?:\.{_LABEL})*+|\[[0-9a-f:.]++\])\.?(?::\d*+)?(?P<rest>[/?#\\].*)?",
-    re.DOTALL,
-)
 _PLAIN_LINE = re.compile(
     r"(?:0\.0\.0\.0\s|127\.0\.0\.1\s|https?://|\|\||\*\.|)([a-z0-9_-]++(?:\.[a-z0-9_-]++)++)[/^]?\n"
 )
@@ -68,24 +62,6 @@ def describe_block_list(path: str | Path) -> BlockListFile:
         problem = "it is not a plain file" if path.exists() else "there is no such file"
         raise CorpusError(problem, ("give ", Flag("block_urls"), " a file with a domain on each line"), file=path)
     return BlockListFile(str(path), sha256)
-
-
-def _split(url: object) -> tuple[str, str] | None:
-    """The host and all that follows the port, in lower case."""
-    match = _URL.fullmatch(url.strip().strip("<>").lower()) if isinstance(url, str) else None
-    if not match or len(match["host"]) > MAX_HOST or not (match["scheme"] or "." in match["host"]):
-        return None
-    return match["host"], match["rest"] or ""
-
-
-def _less_www(host: str) -> str:
-    return host[4:] if host.startswith("www.") and "." in host[4:] else host
-
-
-def domain_of(url: object) -> str | None:
-    """The host in lower case, less a leading `www.`; None for what is no URL."""
-    parts = _split(url)
-    return _less_www(parts[0]) if parts else None
 
 
 def _ascii(host: str) -> str:
@@ -135,7 +111,7 @@ def _entries(line: str) -> list[tuple[str, str]]:
     entries = []
     for word in words:
         word = word[2:].removesuffix("^") if word.startswith("||") else word
-        parts = _split(_WILDCARD.sub("//", word).removesuffix("*"))
+        parts = split_url(_WILDCARD.sub("//", word).removesuffix("*"))
         if not parts or re.search(r"\*|[,;]https?://", parts[1]):
             fix = "if it is a table, save only the column of domains" if re.search("[,;\t]", bare) else _ONE_A_LINE
             raise CorpusError(f"{public(bare)[:100]!r} is not one domain, host or URL prefix", fix)
@@ -147,7 +123,7 @@ def _entries(line: str) -> list[tuple[str, str]]:
         elif "*." in word:
             raise CorpusError("a URL prefix is for one host, so it takes no `*.`", "write a line for each host")
         else:
-            entries.append((_less_www(host), _path(rest)))
+            entries.append((less_www(host), _path(rest)))
     return entries
 
 
@@ -243,7 +219,7 @@ class BlockList:
 
     def lines(self, urls: Sequence[str | None]) -> np.ndarray:
         """For each URL, the first line of the list that blocks it, or 0."""
-        split = {i: (_less_www(_ascii(parts[0])), parts[1]) for i, parts in enumerate(map(_split, urls)) if parts}
+        split = {i: (less_www(_ascii(parts[0])), parts[1]) for i, parts in enumerate(map(split_url, urls)) if parts}
         keys = []
         for i, (host, _) in split.items():
             domain = "www." + host  # So www.a.com in the list blocks a.com, and none of its other subdomains.

@@ -1,0 +1,29 @@
+"""The host of a URL, for the column `domain` and for block lists."""
+
+import re
+
+MAX_HOST = 253
+_LABEL = r"[a-z0-9_\-\xa1-\ud7ff\ue000-\ufffc\U00010000-\U0010ffff]++"
+_URL = re.compile(
+    r"(?P<scheme>(?:[a-z][a-z0-9+.-]{0,31}:)?//(?:[^/?#\\]*@)?)?"
+    rf"(?P<host>{_LABEL}(?:\.{_LABEL})*+|\[[0-9a-f:.]++\])\.?(?::\d*+)?(?P<rest>[/?#\\].*)?",
+    re.DOTALL,
+)
+
+
+def split_url(url: object) -> tuple[str, str] | None:
+    """The host and all that follows the port, in lower case."""
+    match = _URL.fullmatch(url.strip().strip("<>").lower()) if isinstance(url, str) else None
+    if not match or len(match["host"]) > MAX_HOST or not (match["scheme"] or "." in match["host"]):
+        return None
+    return match["host"], match["rest"] or ""
+
+
+def less_www(host: str) -> str:
+    return host[4:] if host.startswith("www.") and "." in host[4:] else host
+
+
+def domain_of(url: object) -> str | None:
+    """The host in lower case, less a leading `www.`; None for what is no URL."""
+    parts = split_url(url)
+    return less_www(parts[0]) if parts else None
