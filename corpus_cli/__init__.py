@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from corpus_cli.stages.looking.stats import stats
     from corpus_cli.stages.overriding import remove, restore
     from corpus_cli.stages.prune import prune, unnamed_files
+    from corpus_cli.stages.pull import pull
+    from corpus_cli.stages.push import push
     from corpus_cli.stages.report import report
     from corpus_cli.stages.status import status
     from corpus_cli.stages.tokenize import tokenize
@@ -60,6 +62,8 @@ _MODULES = {
     "stages.looking.stats": "stats",
     "stages.overriding": "remove restore",
     "stages.prune": "prune unnamed_files",
+    "stages.pull": "pull",
+    "stages.push": "push",
     "stages.report": "report",
     "stages.status": "status",
     "stages.tokenize": "tokenize",

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import corpus_cli
-from corpus_cli.commands import display, download, filter, looking, making, overriding, tending
+from corpus_cli.commands import display, download, filter, looking, making, overriding, sharing, tending
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import DISK_FULL
 
@@ -56,6 +56,7 @@ _PANELS: dict[str, list[Any]] = {
     "Make a data set": [download.download, filter.filter, making.dedup, making.tokenize, making.build, making.export],
     "Look after it": [tending.status, tending.verify, tending.pin, tending.prune],
     "Look into it": [looking.show, looking.find, looking.stats, looking.explain, tending.report],
+    "Hand it on": [sharing.push, sharing.pull],
     "Overrule it": [overriding.restore, overriding.remove],
 }
 for panel, commands in _PANELS.items():

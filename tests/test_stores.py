@@ -1,12 +1,8 @@
 """s3:// sources, against a moto server on loopback."""
 
-import os
 import random
 
-import boto3
 import pytest
-import s3fs
-from moto.server import ThreadedMotoServer
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.net import retry, stores
@@ -14,6 +10,7 @@ from corpus_cli.core.settings import DownloadSettings, Network
 from corpus_cli.core.tasks import Step
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download import download
+from tests.servers.buckets import moto_s3
 
 KEYS = ["set/a b.jsonl", "set/b.jsonl", "set/deep/c.jsonl", "set2/d.jsonl"]
 DATA = random.Random(0).randbytes(4500)
@@ -21,32 +18,13 @@ DATA = random.Random(0).randbytes(4500)
 
 @pytest.fixture(scope="module")
 def s3():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            patch.delenv(name)
-        settings = {
-            "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-            "ACCESS_KEY_ID": "dummy",
-            "SECRET_ACCESS_KEY": "dummy",
-            "DEFAULT_REGION": "us-east-1",
-            "EC2_METADATA_DISABLED": "true",
-            "CONFIG_FILE": os.devnull,
-            "SHARED_CREDENTIALS_FILE": os.devnull,
-        }
-        for name, value in settings.items():
-            patch.setenv(f"AWS_{name}", value)
+    with moto_s3() as client, pytest.MonkeyPatch.context() as patch:
         patch.setattr(stores, "PIECE", 1000)
         patch.setattr(retry, "FIRST_DELAY", 0.001)
-        s3fs.S3FileSystem.clear_instance_cache()
-        client = boto3.Session().client("s3")
         client.create_bucket(Bucket="bucket")
         for key in [*KEYS, "set/_SUCCESS", "set/deep/"]:
             client.put_object(Bucket="bucket", Key=key, Body=key.encode() * (not key.endswith("/")))
         yield lambda key, data: client.put_object(Bucket="bucket", Key=key, Body=data)
-        s3fs.S3FileSystem.clear_instance_cache()
-    server.stop()
 
 
 def take(root, *sources, midway=lambda: None):

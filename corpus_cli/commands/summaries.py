@@ -70,4 +70,5 @@ def status_text(status: "Status") -> str:
         f"{name:<10}{stage.state:<12}{stage.manifest_sha256 or ''}".rstrip() for name, stage in status.stages.items()
     ]
     lines += ["", *_ledger_lines(status)] if status.ledger else []
+    lines += ["", "It holds tokens alone, and no text."] * status.tokens_alone
     return "\n".join(lines + (["", f"Next: {status.next}"] if status.next else []))

@@ -26,10 +26,13 @@ def verify(lock: LockFile = None, dir: Dir = DATA, workers: Workers = None, as_j
     from corpus_cli.executors import Threads
     from corpus_cli.stages.verify import verify
 
+    workspace = Workspace(dir, lock)
     with display.progress() as progress:
-        files = verify(Workspace(dir, lock), Threads(workers), progress)
+        files = verify(workspace, Threads(workers), progress)
+    tokens_alone = workspace.chain().has_tokens_alone
     text = f"All {files:,} files match their manifests{' and the lock' * bool(lock)}."
-    display.result(as_json, {"ok": True, "files": files}, text)
+    text += " The text is not here, and was not checked." * tokens_alone
+    display.result(as_json, {"ok": True, "files": files, "tokens_alone": tokens_alone}, text)
 
 
 def pin(file: Annotated[Path, Argument(help="The lock to write.")], dir: Dir = DATA, as_json: Json = False) -> None:

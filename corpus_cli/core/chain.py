@@ -59,6 +59,11 @@ class Chain:
             self._loaded[kind] = load(self.path(kind), kind) if self.path(kind).exists() else None
         return self._loaded[kind]
 
+    @cached_property
+    def has_tokens_alone(self) -> bool:
+        """Whether the text was left behind, as it is by `corpus pull`."""
+        return self.path(TokenizeManifest).exists() and not (self.root / "raw").exists()
+
     def _head(self, kind: type[Manifest]) -> Any:
         return self._loaded.get(kind) or recall(self.path(kind), _Head) or self.last(kind)
 

@@ -119,8 +119,8 @@ def read_range(file: BinaryIO, start: int, length: int) -> Iterator[bytes]:
         yield chunk
 
 
-def digest_ranges(file: BinaryIO, *ranges: tuple[int, int]) -> "hashlib._Hash":
-    digest = hashlib.sha256()
+def digest_ranges(file: BinaryIO, *ranges: tuple[int, int], name: str = "sha256") -> "hashlib._Hash":
+    digest = hashlib.new(name, usedforsecurity=False)
     for start, length in ranges:
         for chunk in read_range(file, start, length):
             digest.update(chunk)

@@ -21,7 +21,7 @@ from corpus_cli.core.origin import AS_FOLDER, AS_SAMPLES
 from corpus_cli.core.overrides import KINDS
 from corpus_cli.core.passes import Pass, Unquote
 from corpus_cli.core.settings import DEFAULT_SUBSET, ReadSettings
-from corpus_cli.core.tables import changed, record_of, rows_of
+from corpus_cli.core.tables import changed, lacks_text, record_of, rows_of
 from corpus_cli.core.text import documents
 from corpus_cli.core.text.records import WrongField
 
@@ -86,6 +86,8 @@ class Shard:
 
     def check(self, whole: bool = True) -> None:
         """Refuse a file whose bytes are not those that a manifest vouches for. `whole` is as for `documents`."""
+        if not (self.root / self.raw.path).exists() and Chain(self.root).has_tokens_alone:
+            raise lacks_text(self.root)
         self.check_edits()
         needs_raw = whole or not (self.edits and self.edits.is_complete)
         if needs_raw and sha256_of(self.root / self.raw.path) != self.raw.sha256:

@@ -52,6 +52,13 @@ def changed(path: Path, stage: str, what: str = "") -> CorpusError:
     return CorpusError(f"{what} ({path}) {state}" if what else f"{path} {state}", f"run `corpus {stage}` to mend it")
 
 
+def lacks_text(root: Path) -> CorpusError:
+    return CorpusError(
+        f"{root} holds tokens alone, and this needs the text",
+        "run it in the workspace that they were made in, or fetch the text again with `corpus download`",
+    )
+
+
 def rows_of(root: Path, table: Table) -> Iterator[bytes]:
     """One shard's tombstones, each a line with no end. They are hashed before the first is given."""
     path, place = root / table.path, table.place

@@ -17,6 +17,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import SCRATCH_PATTERN, locked, user_path, write_bytes, write_json
 from corpus_cli.core.lock import Lock, read_lock
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, M, Manifest, TokenizeManifest
+from corpus_cli.core.tables import lacks_text
 
 
 class Workspace:
@@ -100,10 +101,12 @@ class Workspace:
             self._sweep()  # A task that was retried leaves the files of its first try.
 
     @contextmanager
-    def continuing(self) -> Iterator[Chain]:
+    def continuing(self, needs_text: bool = True) -> Iterator[Chain]:
         """`writing`, for a command that needs a finished download. A mistyped folder is not made."""
         if not self.manifests.is_dir():
             self.downloaded()
+        if needs_text and self.chain().has_tokens_alone:
+            raise lacks_text(self.root)
         with self.writing():
             if self.lock:
                 self._adopt_overrides(self.lock)

@@ -31,7 +31,7 @@ def prune(workspace: Workspace, files: list[Path] | None = None) -> list[Path]:
         workspace: Its download must have finished.
         files: Delete only these, as far as they are still unnamed. By default, all of `unnamed_files`.
     """
-    with workspace.continuing():
+    with workspace.continuing(needs_text=False):
         unnamed = unnamed_files(workspace)
         chosen = unnamed if files is None else sorted(set(unnamed) & set(files))
         for path in chosen:

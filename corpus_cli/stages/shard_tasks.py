@@ -50,6 +50,9 @@ class ShardTask(Generic[R]):
     def is_intact(self, root: Path, receipt: R) -> bool:
         raise NotImplementedError
 
+    def finish(self, root: Path, receipt: R) -> None:
+        """Add what follows from the task's files alone, and so has no receipt. It is called for reused work too."""
+
     def agrees(self, receipt: R, entry: Any) -> bool:
         """Whether a shard's entry in the last manifest bears out a receipt of version 1, which has no checksum."""
         return False
@@ -92,6 +95,7 @@ def _own(task: ShardTask[R], part_bytes: int, item: _Own) -> tuple[R, bool]:
 
         is_intact, vouched = partial(task.is_intact, shard.root), entry and partial(task.agrees, entry=entry)
         receipt, is_new = cached(path, task.receipt, make, is_intact, vouched)
+    task.finish(shard.root, receipt)
     if job:
         delete_parts(job.prefix(path))
     if not is_new:

@@ -20,6 +20,7 @@ class Status(Struct, frozen=True):
     ledger: dict[str, int]
     next: str | None
     subsets: dict[str, dict[str, int]] = {}  # The ledger of each.
+    tokens_alone: bool = False  # Whether it lacks the text, as a pulled workspace does.
 
 
 def status(workspace: Workspace) -> Status:
@@ -44,4 +45,5 @@ def status(workspace: Workspace) -> Status:
     if following and (subset := next(iter(unfinished_downloads(workspace.root)), DEFAULT_SUBSET)) != DEFAULT_SUBSET:
         following += f" --subset {subset}"
     lines = ledger.shard_ledgers(chain)
-    return Status(stages, ledger.total(shard_lines for _, shard_lines in lines), following, ledger.by_subset(lines))
+    total = ledger.total(shard_lines for _, shard_lines in lines)
+    return Status(stages, total, following, ledger.by_subset(lines), chain.has_tokens_alone)

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corpus_cli.core import engines, token_files
+from corpus_cli.core import checksums, engines, token_files
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
@@ -103,6 +103,10 @@ class _Tokenizing(ShardTask[_Receipt]):
     def is_intact(self, root: Path, receipt: _Receipt) -> bool:
         files = (token_files.is_intact(root, file, self.vocabulary) for file in receipt.files)
         return receipt.skipped.is_intact(root) and all(files)
+
+    def finish(self, root: Path, receipt: _Receipt) -> None:
+        for file in receipt.files:
+            checksums.ensure(root, file, self.vocabulary)
 
     def agrees(self, receipt: _Receipt, entry: TokenShard) -> bool:
         return (receipt.counts, receipt.files) == (entry.counts, entry.files)

@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from corpus_cli.core import lock, overrides, token_files
-from corpus_cli.core.chain import CURRENT, STAGES, STALE
+from corpus_cli.core import checksums, lock, overrides, token_files
+from corpus_cli.core.chain import CURRENT, STAGES, STALE, Chain
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import user_path
 from corpus_cli.core.folders import left_out
 from corpus_cli.core.manifest import DownloadManifest, RawShard, Stored, Vocabulary, Vouched
+from corpus_cli.core.pushed import contents
 from corpus_cli.core.tables import changed
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, ticker
 from corpus_cli.core.vocabulary import copy_path, has_copy
@@ -24,28 +25,24 @@ def _size(file: Vouched) -> int:
 
 
 def _fault(workspace: Workspace, task: tuple[str, Vouched]) -> str | None:
-    (stage, file), root, what = task, workspace.root, ""
+    """`task` is a file, and the command that mends it."""
+    (command, file), root, what = task, workspace.root, ""
     if isinstance(file, Vocabulary):
         path, is_intact = copy_path(workspace.tokens, file), has_copy(workspace.tokens, file)
     elif isinstance(file, tuple):
         path, is_intact = root / file[0].path, token_files.is_intact(root, *file)
+        sums = checksums.path_of(root, file[0])
+        if is_intact and sums.exists() and not checksums.is_intact(sums, file[0]):
+            return f"{sums} is damaged; run `corpus {command}` to mend it"
     else:
         path, is_intact = root / file.path, Stored(file.path, file.sha256).is_intact(root)
         what = f"shard {file.name}" if isinstance(file, RawShard) else ""
     advance(_size(file))
-    return None if is_intact else str(changed(path, stage, what))
+    return None if is_intact else str(changed(path, command, what))
 
 
-def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress = silent) -> int:
-    """Hash every file that the manifests name, and return how many they are. One error names all that fail.
-
-    Args:
-        workspace: If it has a lock, every stage must also be current and match the lock.
-        executor: Runs the hashing, such as `Threads()`. By default it runs in the caller.
-        progress: Is called with each `Step`, and with a sentence for each stale stage.
-    """
-    chain = workspace.chain()
-    chain.require(STAGES[-1] if workspace.lock else STAGES[0])
+def _all_files(chain: Chain, progress: Progress) -> list[tuple[str, Vouched]]:
+    chain.require(STAGES[-1] if chain.lock else STAGES[0])
     files: dict[Any, tuple[str, Vouched]] = {}
     for kind, state in chain.states.items():
         if state == STALE:
@@ -54,13 +51,39 @@ def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress
             # A loader still reads stale token files. Other stages may have written a stale table anew.
             if state == CURRENT or not isinstance(file, Stored):
                 files.setdefault(file, (kind.stage, file))
-    tick = ticker(progress, "verify", sum(map(_size, files)))
-    faults = list(filter(None, executor.map(partial(_fault, workspace), list(files.values()), tick)))
-    if damaged := left_out.damaged_subsets(chain.root, chain.held(DownloadManifest).shards, is_strict=True):
+    return list(files.values())
+
+
+def _without_text(chain: Chain, progress: Progress) -> list[tuple[str, Vouched]]:
+    files = contents.held(chain)
+    shards, tables = (sum(isinstance(file, kind) for file in files) for kind in (tuple, Stored))
+    progress(
+        f"{chain.root} holds tokens alone. The check covers its manifests, {shards:,} token files with their "
+        f"checksums, the tokenizer, and {tables:,} tables. It covers no text, raw or edited."
+    )
+    return [("pull URL", file) for file in files]
+
+
+def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress = silent) -> int:
+    """Hash every file that the manifests name, and return how many they are. One error names all that fail.
+
+    Of a workspace that holds tokens alone, such as a pulled one, it hashes all but the text.
+
+    Args:
+        workspace: If it has a lock, every stage must also be current and match the lock.
+        executor: Runs the hashing, such as `Threads()`. By default it runs in the caller.
+        progress: Is called with each `Step`, and with a sentence for each stale stage or for what is not covered.
+    """
+    chain = workspace.chain()
+    files = (_without_text if chain.has_tokens_alone else _all_files)(chain, progress)
+    tick = ticker(progress, "verify", sum(_size(file) for _, file in files))
+    faults = list(filter(None, executor.map(partial(_fault, workspace), files, tick)))
+    raws = [] if chain.has_tokens_alone else chain.held(DownloadManifest).shards
+    if raws and (damaged := left_out.damaged_subsets(chain.root, raws, is_strict=True)):
         faults.append(str(left_out.damage(chain.root, damaged)))
     if faults:
         raise CorpusError(f"{len(faults):,} of {len(files):,} files failed:" + "".join(f"\n  {f}" for f in faults))
-    for manifest in chain.current():
+    for manifest in [] if chain.has_tokens_alone else chain.current():
         runner(type(manifest)).check(chain)
     return len(files)
 

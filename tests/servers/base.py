@@ -15,7 +15,7 @@ class Exchange(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.answer(self)
 
-    do_HEAD = do_CONNECT = do_GET
+    do_HEAD = do_CONNECT = do_POST = do_PUT = do_DELETE = do_GET
 
     def log_message(self, *_):
         pass
@@ -27,6 +27,9 @@ class Exchange(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
+
+    def body(self):
+        return self.rfile.read(int(self.headers["Content-Length"] or 0))
 
     def span(self, size):
         """The start and stop that the request asks for, or None."""

@@ -1,5 +1,6 @@
 """A Hub for data sets and models, with a second origin as its CDN."""
 
+import base64
 import hashlib
 import json
 import re
@@ -16,7 +17,7 @@ LFS_FROM = 1000  # Smaller files are kept in git.
 
 
 class Seen(NamedTuple):
-    kind: str  # api, resolve or cdn
+    kind: str  # api, resolve, cdn or upload
     path: str
     range: str | None
     authorization: str | None
@@ -71,6 +72,46 @@ class Hub:
         if not self._intercepted(exchange, "cdn"):
             exchange.reply_file(self.blobs[urlsplit(exchange.path).path[1:]], {"ETag": '"not-the-sha256"'})
 
+    def _receive(self, exchange, data, send, refuse):
+        """An upload as huggingface_hub makes it without Xet: large files by LFS, and then a commit."""
+        path = urlsplit(exchange.path).path
+        if exchange.command == "PUT":
+            self.blobs[path.rpartition("/")[2]] = data
+            return send({})
+        if exchange.headers["Authorization"] != f"Bearer {TOKEN}":
+            return refuse(401, "Unauthorized")
+        if path == "/api/repos/create":
+            asked = json.loads(data)
+            name = f"{asked['organization']}/{asked['name']}"
+            if name not in self.repos:
+                self.publish(name, {}, private=asked.get("private") or asked.get("visibility") == "private")
+            return send({"url": f"{self.url}/datasets/{name}"})
+        if path.endswith("/info/lfs/objects/batch"):
+            objects = json.loads(data)["objects"]
+            links = [{"actions": {"upload": {"href": f"{self.url}/lfs/{one['oid']}"}}} for one in objects]
+            return send({"transfer": "basic", "objects": [one | link for one, link in zip(objects, links)]})
+        name, action, ref = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)/(\w+)/(.*)", path).groups()
+        if action == "preupload":
+            modes = {
+                file["path"]: "lfs" if file["size"] >= LFS_FROM else "regular" for file in json.loads(data)["files"]
+            }
+            return send({"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]})
+        files = self.files(name, ref)
+        for line in map(json.loads, data.splitlines()[1:]):
+            kind, value = line["key"], line["value"]
+            if kind == "deletedFile":
+                del files[value["path"]]
+            else:
+                files[value["path"]] = (
+                    self.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
+                )
+        commit = self.publish(name, files, ref)
+        send({"commitUrl": f"{self.url}/datasets/{name}/commit/{commit}", "commitOid": commit})
+
+    def files(self, name, ref="main"):
+        repo = self.repos[name]
+        return {path: data for path, (data, _) in repo.commits[repo.refs[ref]].items()}
+
     def _answer(self, exchange):
         def refuse(status, code):
             exchange.reply(status, json.dumps({"error": code}).encode(), {"X-Error-Code": code})
@@ -79,6 +120,9 @@ class Hub:
             exchange.reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"} | (headers or {}))
 
         url = urlsplit(exchange.path)
+        if exchange.command in ("POST", "PUT"):
+            data = exchange.body()
+            return self._intercepted(exchange, "upload") or self._receive(exchange, data, send, refuse)
         if self._intercepted(exchange, "api" if re.match("/api/(datasets|models)/", url.path) else "resolve"):
             return
         pattern = r"(/api/resolve-cache|/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?"

@@ -219,14 +219,21 @@ def check_version(path: Path | str, found: object, known: int) -> None:
         raise CorpusError(f"{path} has format version {found}, and this release reads up to {known}", "upgrade corpus")
 
 
-def load(path: Path, kind: type[M]) -> M:
+def decode(data: bytes, kind: type[M], name: Path | str) -> M | None:
+    """The manifest, or None if it does not match its own hashes."""
     try:
-        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        check_version(path, fields.get("version"), VERSION)
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+        check_version(name, fields.get("version"), VERSION)
         if fields.get("checksum") == _checksum(fields) and fields.get("sha256") == _name(kind, fields):
             return msgspec.convert(fields, kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
         pass
+    return None
+
+
+def load(path: Path, kind: type[M]) -> M:
+    if manifest := decode(path.read_bytes(), kind, path):
+        return manifest
     raise CorpusError(
         f"{path} was edited or is damaged: it does not match its own hash. "
         f"Put the original back, or delete it and run `corpus {kind.stage}` again; finished work is reused"

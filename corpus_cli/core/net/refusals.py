@@ -20,7 +20,11 @@ class Refused(CorpusError):
     """The server said no, and would again."""
 
 
-class NoSuchEntry(Refused):
+class Missing(Refused):
+    """A store or a folder has no such file."""
+
+
+class NoSuchEntry(Missing):
     """The repository on the Hub has no such file or folder."""
 
 
