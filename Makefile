@@ -4,8 +4,9 @@ OLD_TOKENIZERS := build/tokenizers-0.23
 BENCH = $(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
 OLDEST_TOKENIZERS := build/tokenizers-0.21
 TRANSFORMERS := build/transformers-5.27
+TRAINERS := build/accelerate-1.16-lightning-2.6-torchtitan-0.3
 
-SIDE_CHECKS := on-old-tokenizers on-oldest-tokenizers with-bounds-checks types with-transformers
+SIDE_CHECKS := on-old-tokenizers on-oldest-tokenizers with-bounds-checks types with-trainers with-transformers
 SIDE_PYTEST = $(BIN)/pytest --quiet -p no:cacheprovider
 
 .PHONY: setup demo test bench bench-peers check-exports $(SIDE_CHECKS)
@@ -35,6 +36,12 @@ $(OLDEST_TOKENIZERS): | .venv/.installed
 $(TRANSFORMERS): | .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ "transformers==5.27.*" safetensors "tokenizers==0.23.*"
 
+# The trainers, and the little that they import beyond `dev`. torchtitan 0.4 needs a newer torch.
+$(TRAINERS): | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ "accelerate==1.16.*" "psutil==7.2.*" \
+		"lightning==2.6.*" "lightning-utilities==0.15.*" "torchmetrics==1.9.*" \
+		"torchtitan==0.3.*" "torchdata==0.11.*" "tyro==1.*" docstring-parser typeguard
+
 demo: .venv/.installed
 	$(BIN)/corpus build configs/demo.toml --lock manifests/demo.lock --dir build/demo
 	$(BIN)/corpus status --dir build/demo
@@ -45,7 +52,7 @@ demo: .venv/.installed
 	$(BIN)/corpus explain web.jsonl:3 --dir build/demo-filter
 	$(BIN)/corpus report --dir build/demo-filter
 
-test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS) $(TRANSFORMERS)
+test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS) $(TRANSFORMERS) $(TRAINERS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(MAKE) --no-print-directory --jobs 2 --output-sync $(SIDE_CHECKS)
@@ -63,6 +70,9 @@ with-bounds-checks:
 
 types:
 	$(BIN)/mypy
+
+with-trainers: $(TRANSFORMERS) $(TRAINERS)
+	PYTHONPATH=$(abspath $(TRAINERS)):$(abspath $(TRANSFORMERS)) $(SIDE_PYTEST) -m trainers tests/trainers
 
 with-transformers:
 	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(SIDE_PYTEST) -m transformers
