@@ -36,6 +36,13 @@ def test_words_are_those_of_the_regular_expression(seed):
     assert_one_hash_for_each([words(text) or [text] for text in texts], hashed_words(texts).split())
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_with_symbols_each_operator_and_mark_is_a_word(seed):
+    texts = [*soup(seed), "a+=b", "a-=b", "((((", "\0", "\0\0"]
+    hashed = words_of([text.encode() for text in texts], keep_symbols=True)
+    assert_one_hash_for_each([words(text, keep_symbols=True) or [text] for text in texts], hashed.split())
+
+
 def test_every_character_joins_splits_or_stands_alone_as_unicode_says():
     old = [c for c in map(chr, range(0x110000)) if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs", "Co")]
     texts = [f"a{c}b" for c in old if not "\u3500" < c < "\u9f00" and not "\U00020100" < c < "\U0002a600"]

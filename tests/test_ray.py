@@ -139,7 +139,7 @@ def cluster():
 
 
 def recipe(path, sources):
-    text = f"[download]\nsources = {json.dumps(list(map(str, sources)))}\n[dedup]\nexact = true\n"
+    text = f"[download]\nsources = {json.dumps(list(map(str, sources)))}\n[dedup]\nexact = true\npassages = true\n"
     text += '[filter]\nmask-pii = true\nwhere = "bytes > 300"\n'
     path.write_text(text + '[tokenize]\ntokenizer = "bytes"\nvalidation-fraction = 0.1\n')
     return path
@@ -149,10 +149,11 @@ def recipe(path, sources):
 def local(tmp_path_factory):
     """Shards with copies across them, and the stages of their build in this process."""
     folder, texts = tmp_path_factory.mktemp("local"), [f"{text} me@mail.com" for text in prose(1, 300)]
+    texts[::7] = [f"{text}\n{'All rights reserved. ' * 5}" for text in texts[::7]]
     shards = write_shards(folder / "source", [texts[i * 50 : i * 50 + 60] for i in range(6)])
     build(Workspace(folder / "data"), read_recipe(recipe(folder / "recipe.toml", shards)))
     found = status(Workspace(folder / "data"))
-    assert found.ledger["duplicates"] > 20 < found.ledger["filtered"]
+    assert found.ledger["duplicates"] > 20 < min(found.ledger["filtered"], found.ledger["cut_lines"])
     return shards, found.stages
 
 

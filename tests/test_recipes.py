@@ -44,6 +44,10 @@ num-perm = 64
 bands = 16
 exact = true
 decontaminate = "exam.jsonl"
+passages = true
+passage-width = 9
+within-subsets = true
+keep-symbols = true
 decontaminate-width = 8
 memory = "1GB"
 [tokenize]
@@ -78,7 +82,7 @@ def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, 
             Network(1, 5, patience=60),
             base_url="https://host.example/",
         ),
-        DedupSettings(3, 1, 64, 16, True, (f"{tmp_path}/exam.jsonl",), 8, 10**9),
+        DedupSettings(3, 1, 64, 16, True, (f"{tmp_path}/exam.jsonl",), 8, 10**9, True, 9, True, True),
         TokenizeSettings(f"{tmp_path}/words", "</s>", "<s>", 0.25, "gigatoken"),
     )
 

@@ -18,10 +18,12 @@ from tests.support import prose, write_shards
 LETTER = r"[\p{L}\p{N}\p{M}]"
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 WORD = regex.compile(rf"(?V1)[{LETTER}&&{UNSPACED}]|[{LETTER}--{UNSPACED}]+")
+SYMBOL = regex.compile(rf"{WORD.pattern}|[\p{{P}}\p{{S}}]")
 
 
-def words(text):
-    return ["".join(c.lower()[0] for c in word).replace("ς", "σ") for word in WORD.findall(text)]
+def words(text, keep_symbols=False):
+    found = (SYMBOL if keep_symbols else WORD).findall(text)
+    return ["".join(c.lower()[0] for c in word).replace("ς", "σ") for word in found]
 
 
 def runs(text, width):

@@ -40,8 +40,25 @@ def _failure(rule: str | None, value: Any, limit: Any, entry: str | None) -> str
     return f"{rule}: its value is {_line(value)}, and the limit is {_line(limit)}"
 
 
+def _passages(answer: "Explanation") -> list[str]:
+    lines = []
+    if cuts := answer.cuts[:MAX_LISTED]:
+        what = (
+            f"Lines cut, {answer.cut_share:.0%} of its text" if answer.verdict != "repeated_passages" else "The lines"
+        )
+        lines += _section(f"{what}, each with its first holder:", [(cut.holder, cut.text) for cut in cuts])
+        lines += [f"  and more: `corpus show` has all {answer.cut_count:,}"] * (answer.cut_count > len(cuts))
+    if held := answer.holds_for[:MAX_LISTED]:
+        lines += ["", f"Later documents that lost lines which it holds first: {answer.holds_for_count:,}"]
+        lines += [f"  {name}  {count:,} {'line' if count == 1 else 'lines'}" for name, count in held]
+        lines += ["  and more"] * (answer.holds_for_count > len(held))
+    return lines
+
+
 def explanation_text(answer: "Explanation") -> str:
     keeper = "has since been removed by hand" if answer.keeper_removed_by_hand else "was kept"
+    if answer.keeper_removed_for_passages:
+        keeper = "was then removed for its repeated passages"
     verdicts = {
         "kept": "was kept.",
         "restored": "was brought back with `corpus restore`.",
@@ -49,6 +66,7 @@ def explanation_text(answer: "Explanation") -> str:
         "skipped": f"was skipped: {answer.reason}.",
         "filtered": f"was removed by the rule {_failure(answer.reason, answer.value, answer.limit, answer.entry)}.",
         "contaminated": f"was removed as contaminated: it shares a run of words with {answer.item}.",
+        "repeated_passages": f"was removed: {answer.cut_share:.0%} of it is lines that earlier kept documents hold.",
         "duplicate": f"was removed as a duplicate of {answer.keeper}, which {keeper}.",
     }
     lines = [f"{answer.document} {verdicts[answer.verdict]}"]
@@ -69,7 +87,7 @@ def explanation_text(answer: "Explanation") -> str:
         shown = answer.displaced[:MAX_LISTED]
         lines += ["", f"It displaced {answer.displaced_count:,}:", *(f"  {name}  {value:.3f}" for name, value in shown)]
         lines += ["  and more, listed in manifests/tombstones.csv"] * (answer.displaced_count > len(shown))
-    return "\n".join(lines)
+    return "\n".join(lines + _passages(answer))
 
 
 def _section(title: str, pairs: list[tuple[Any, Any]]) -> list[str]:
@@ -88,7 +106,7 @@ def shown_text(shown: "Shown") -> str:
     lines = [f"{shown.document}: {shown.verdict.replace('_', ' ')}{why}", f"Source: {shown.source}"]
     lines += _section("Fields", list(shown.fields.items()))
     lines += _section("Measures", list(shown.measures.items()))
-    lines += _section("Cut", [(cut.rule, cut.text) for cut in shown.cuts])
+    lines += _section("Cut", [(f"held by {cut.holder}" if cut.holder else cut.rule, cut.text) for cut in shown.cuts])
     lines += _section("Masked", [(masked.text, f"is now {masked.replacement}") for masked in shown.masked])
     title = "Text" if shown.original is None else "Text, as edited (--json also has the original)"
     text = "\n\n".join(map(_message_text, shown.messages)) if shown.messages else shown.text

@@ -22,6 +22,7 @@ from corpus_cli.commands.flags import (
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.manifest import DedupManifest, TokenizeManifest
 from corpus_cli.core.settings import (
+    PASSAGE_WIDTH,
     DedupSettings,
     TokenizeSettings,
     parse_size,
@@ -42,6 +43,18 @@ def dedup(
     no_decontaminate: Annotated[bool, Option("--no-decontaminate", help="Forget the evaluation sets.")] = False,
     decontaminate_width: Annotated[
         int | None, setting(DedupSettings, "decontaminate_width", "Words in a row that count as a quote.")
+    ] = None,
+    passages: Annotated[
+        bool | None, Option("--passages/--no-passages", help="Cut long lines that an earlier kept document holds.")
+    ] = None,
+    passage_width: Annotated[
+        int | None, Option(help="Words from which a line is long.", show_default=str(PASSAGE_WIDTH))
+    ] = None,
+    within_subsets: Annotated[
+        bool | None, Option("--within-subsets/--no-within-subsets", help="Compare no two subsets.")
+    ] = None,
+    keep_symbols: Annotated[
+        bool | None, Option("--keep-symbols/--no-keep-symbols", help="Count operators and marks as words, for code.")
     ] = None,
     memory: Annotated[str | None, Option(help="The budget for matching and judging.", show_default="2GiB")] = None,
     dir: Dir = DATA,
@@ -65,6 +78,10 @@ def dedup(
         exact=exact,
         decontaminate=() if no_decontaminate else tuple(map(str, decontaminate or ())) or None,
         decontaminate_width=decontaminate_width,
+        passages=passages,
+        passage_width=PASSAGE_WIDTH if passages is False and passage_width is None else passage_width,
+        within_subsets=within_subsets,
+        keep_symbols=keep_symbols,
         memory=None if memory is None else parse_size(memory),
     )
     with display.progress() as progress:

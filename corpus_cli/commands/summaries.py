@@ -38,6 +38,11 @@ def dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:
         "removed": manifest.removed,
     }
     text = "Kept {kept:,} of {documents:,} documents; removed {removed:,}, listed in manifests/tombstones.csv."
+    if cuts := [shard.cuts.ledger() for shard in manifest.shards if shard.cuts]:
+        summary |= {name: sum(its[name] for its in cuts) for name in cuts[0]}
+        summary["repeated_passages"] = sum(shard.repeated_passages for shard in manifest.shards)
+        text += f"\nCut {{cut_lines:,}} repeated lines ({format_size(summary['cut_bytes'])}) from {{cut_documents:,}}"
+        text += " kept documents. Of the removed ones, {repeated_passages:,} were over 80% such lines."
     more = {"shards_signed": done.shards_signed, "manifest_sha256": manifest.sha256}
     return summary | skipped | more, text.format(**summary) + note
 

@@ -1,4 +1,4 @@
-"""Why a document went."""
+"""Why a document went, or lost lines."""
 
 from collections.abc import Collection
 
@@ -8,11 +8,12 @@ from corpus_cli.core.tables import record_of, rows_of
 from corpus_cli.core.tasks import SERIAL, Executor
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.shingles import jaccard
-from corpus_cli.stages.dedup.tombstones import Tombstone, read_tombstones
+from corpus_cli.stages.dedup.tombstones import REPEATED_PASSAGES, Tombstone, read_tombstones
 from corpus_cli.stages.diff import compare, shorten
 from corpus_cli.stages.filter import tombstones as filter_tombstones
 from corpus_cli.stages.looking.answers import Explanation
 from corpus_cli.stages.looking.names import Place, locate, no_record
+from corpus_cli.stages.looking.passages import lines_cut, lines_held
 from corpus_cli.stages.looking.quotes import shared_words
 from corpus_cli.stages.looking.selection import BY_HAND
 from corpus_cli.stages.overriding import restore
@@ -26,7 +27,7 @@ CONTEXT = 50
 
 
 def read_texts(shard: Shard, records: Collection[int]) -> tuple[dict[int, str], dict[int, str]]:
-    """The texts of these records, removed or not, and the reasons of those that were skipped."""
+    """The texts of these records, removed or not and before any cut, and the reasons of those that were skipped."""
     texts: dict[int, str] = {}
     reasons: dict[int, str] = {}
 
@@ -35,7 +36,7 @@ def read_texts(shard: Shard, records: Collection[int]) -> tuple[dict[int, str], 
             reasons[record] = reason
 
     shard.check(whole=False)
-    for batch in shard.unjudged().documents(skipped=skipped):
+    for batch in shard.unjudged().uncut().documents(skipped=skipped):
         texts |= {number: text for number, text in zip(batch.numbers, batch.texts) if number in records}
         if batch.numbers[-1] >= max(records):
             break
@@ -78,7 +79,7 @@ def _add_failures(
 ) -> None:
     from corpus_cli.stages.looking.filtering import failures
 
-    answer.also_fails = failures(filtered, shards, shard, record)
+    answer.also_fails = failures(filtered, shards, shard.uncut(), record)
     if answer.verdict == "filtered":
         first = answer.also_fails.pop(0)
         answer.value, answer.limit, answer.entry = first.value, first.limit, first.entry
@@ -88,8 +89,9 @@ def _add_likeness(answer: Explanation, judged: DedupManifest, shards: list[Shard
     if answer.keeper:
         shard, record = locate(shards, answer.keeper)
         kept_text = read_texts(shard, {record})[0][record]
-        answer.jaccard = round(jaccard(kept_text, text, judged.settings.shingle_width), 6)
+        answer.jaccard = round(jaccard(kept_text, text, judged.settings.shingle_width, judged.settings.keep_symbols), 6)
         answer.diff, answer.keeper_removed_by_hand = _diff(kept_text, text), record in shard.removed
+        answer.keeper_removed_for_passages = bool(shard.cuts) and verdict_of(shard, record).verdict == REPEATED_PASSAGES
     elif answer.item:
         answer.shared_words = shared_words(judged, answer.item, text)
     elif answer.verdict != "filtered":
@@ -100,8 +102,17 @@ def _add_likeness(answer: Explanation, judged: DedupManifest, shards: list[Shard
                     answer.displaced.append((tombstone.document, float(tombstone.similarity)))
 
 
+def _add_passages(answer: Explanation, shards: list[Shard], shard: Shard, record: int, text: str) -> None:
+    cuts = lines_cut(shards, shard, record, text)
+    answer.cut_count, answer.cuts = len(cuts), cuts[:MAX_DISPLACED]
+    answer.cut_share = round(min(1, sum(len(cut.text.encode()) + 1 for cut in cuts) / len(text.encode())), 6)
+    for pair in lines_held(shards, shard, record):
+        answer.holds_for_count += 1
+        answer.holds_for += [pair] * (len(answer.holds_for) < MAX_DISPLACED)
+
+
 def explain(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Explanation:
-    """Say why a document went, or what it displaced.
+    """Say why a document went, or what it displaced, and which of its lines were cut.
 
     Args:
         workspace: The stages before `tokenize` must be current.
@@ -125,4 +136,6 @@ def explain(workspace: Workspace, document: str, executor: Executor = SERIAL) ->
         _add_failures(answer, filtered, shards, shard, record)
     if judged := chain.last(DedupManifest):
         _add_likeness(answer, judged, shards, texts[record])
+        if judged.cuts:
+            _add_passages(answer, shards, shard, record, texts[record])
     return answer

@@ -18,6 +18,7 @@ from corpus_cli.stages.dedup.amending import amend
 from corpus_cli.stages.dedup.contamination import require_same_sets
 from corpus_cli.stages.dedup.signatures import Signing
 from corpus_cli.stages.looking.names import locate_all
+from corpus_cli.stages.looking.passages import cut_records
 from corpus_cli.stages.looking.selection import all_records, signing_of
 
 Records = dict[str, set[int]]  # By the name of their shard.
@@ -73,6 +74,8 @@ def restore(
 ) -> Deduplicated | None:
     """Keep these documents from now on, whether the filter, dedup or `remove` took them. No other verdict changes.
 
+    A restored document also keeps the lines that `dedup --passages` would cut.
+
     Args:
         workspace: The stages before `tokenize` must be current.
         documents: Their names, as `SHARD:RECORD`, or their paths or URLs. If one is wrong, nothing changes.
@@ -97,6 +100,7 @@ def restore(
                 restored[name] = set(shard.restored) - records
                 continue
             restored[name] = records.intersection(shard.tombstoned()).union(shard.restored)
+            restored[name] |= records.intersection(cut_records(shard))
             _refuse(shard, records.difference(restored[name], shard.removed), "was not removed")
             if not records.isdisjoint(shard.removed):
                 removed[name] = set(shard.removed) - records

@@ -1,4 +1,4 @@
-"""Remove near-duplicates: sign each shard, find shared buckets, judge, and write the tombstones."""
+"""Remove near-duplicates: sign each shard, find shared buckets, judge, cut passages, and write the tombstones."""
 
 import os
 import shutil
@@ -21,14 +21,17 @@ from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup import amending
 from corpus_cli.stages.dedup.buckets import find_buckets
 from corpus_cli.stages.dedup.contamination import Screen, evaluation_sets, screen_shards
+from corpus_cli.stages.dedup.cut_table import NAME, cut_table
 from corpus_cli.stages.dedup.exact import collect_sets
+from corpus_cli.stages.dedup.lines import LineHashing
 from corpus_cli.stages.dedup.narrowing import without_filtered
+from corpus_cli.stages.dedup.passages import find_cuts, preload_lines
 from corpus_cli.stages.dedup.shingles import preload_signing
 from corpus_cli.stages.dedup.signatures import Signing, misnumbered, require_right_numbers, sign_shards
 from corpus_cli.stages.dedup.tombstones import write_tombstones
 from corpus_cli.stages.dedup.verdicts import Evidence, judge
 from corpus_cli.stages.runners import HEX, Run, Runner, others
-from corpus_cli.stages.shard_tasks import ShardTask, check_shards
+from corpus_cli.stages.shard_tasks import ShardTask, check_shards, run_on_shards
 
 
 class Deduplicated(NamedTuple):
@@ -42,7 +45,9 @@ def gather_evidence(
 ) -> Iterator[tuple[Evidence, int]]:
     """The evidence, which lives in scratch files until the block ends, and how many shards had to be signed."""
     try:
-        preload_signing()
+        preload_signing(settings.keep_symbols)
+        if settings.passages:
+            preload_lines()
         sets = evaluation_sets(settings)
         screening = screen_shards(workspace, shards, sets, settings.decontaminate_width, executor, progress)
         corpus, signed = sign_shards(workspace, shards, settings, executor, progress)
@@ -50,7 +55,7 @@ def gather_evidence(
         buckets = find_buckets(corpus, settings, executor, progress)
         shingles = None
         if settings.exact:
-            shingles = collect_sets(corpus, shards, buckets, settings.shingle_width, executor, progress)
+            shingles = collect_sets(corpus, shards, buckets, settings, executor, progress)
         yield Evidence(corpus, buckets, screening, shingles), signed
     finally:
         shutil.rmtree(workspace.scratch, ignore_errors=True)
@@ -80,6 +85,8 @@ def dedup(
     progress: Progress = silent,
 ) -> Deduplicated:
     """Give a tombstone to each document that an earlier kept one resembles, or that quotes an evaluation set.
+
+    With `passages`, it then cuts from the others each long line that an earlier kept document holds.
 
     Args:
         workspace: The stages before this one must be current.
@@ -116,14 +123,19 @@ def dedup(
         with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, signed):
             tick = ticker(progress, "judge", evidence.buckets.documents, "documents")
             [verdicts] = executor.map(partial(judge, evidence, settings.memory), [settings.threshold], tick)
+            found = None
+            if hashing := LineHashing.of(settings):
+                hashed = run_on_shards(hashing, shards, executor, progress).receipts
+                found = find_cuts(evidence.corpus, hashed, verdicts, settings.memory, executor, progress)
             lists = [(shard.raw.name, its.skipped) for shard, its in zip(shards, evidence.corpus.shards)]
             listed = getattr(parent, "skipped", None)  # By the first stage that read the shards.
-            # Both tables take their names only once the lock, if there is one, has accepted the manifest.
+            # The tables take their names only once the lock, if there is one, has accepted the manifest.
             with (
                 stored_file(workspace.root, workspace.manifests / "tombstones.csv") as tombstones,
+                cut_table(workspace, settings.passages) as cuts,
                 nullcontext(listed) if listed else write_skipped(workspace.root, lists) as skipped,
             ):
-                judged, spared = write_tombstones(tombstones, shards, evidence, verdicts, restored)
+                judged, spared = write_tombstones(tombstones, cuts, shards, evidence, verdicts, found, restored)
                 manifest = DedupManifest(
                     parent=parent.sha256,
                     settings=settings,
@@ -132,6 +144,7 @@ def dedup(
                     tombstones=tombstones.stored,
                     skipped=skipped,
                     shards=judged,
+                    cuts=cuts.stored if cuts else None,
                 )
                 workspace.seal(manifest)
         return Deduplicated(amending.publish(workspace, manifest, spared), signed)
@@ -147,10 +160,11 @@ def _unused(chain: Chain) -> list[Path]:
     stems = set()
     if last := chain.last(DedupManifest):
         settings = last.settings
-        tasks: list[ShardTask[Any]] = [Signing(settings.shingle_width, settings.num_perm)]
+        tasks: list[ShardTask[Any]] = [Signing.of(settings), *filter(None, [LineHashing.of(settings)])]
         tasks.append(Screen(last.evaluation_sets, settings.decontaminate_width))
         stems = {task.receipt_path(shard).stem for shard in current_shards(chain, DedupManifest) for task in tasks}
-    return others(chain.root / "dedup", f"{HEX * 24}.*", stems)
+    old_cuts = [] if last and last.cuts else (chain.root / "dedup").glob(NAME)
+    return [*others(chain.root / "dedup", f"{HEX * 24}.*", stems), *old_cuts]
 
 
 def _check(chain: Chain) -> None:

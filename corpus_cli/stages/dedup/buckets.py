@@ -17,7 +17,7 @@ from corpus_cli.core.tasks import Executor, Progress, advance, ticker
 from corpus_cli.stages.dedup import lsh_kernels
 from corpus_cli.stages.dedup.lsh_kernels import CELLS
 from corpus_cli.stages.dedup.signatures import Corpus
-from corpus_cli.stages.dedup.spills import read_spill, write_spill
+from corpus_cli.stages.dedup.spills import read_groups, read_spill, write_groups
 from corpus_cli.stages.kernels import preload
 
 MAX_DOCUMENTS = 2**32 - 2
@@ -43,21 +43,9 @@ class Buckets:
         """For each document of the run and each band, the first member of its bucket plus one; 0 if it is alone."""
         table, index = np.zeros((len(run), self.lanes), np.uint32), run.start >> self.shift
         for partition in range(self.partitions):
-            links, _ = _read_groups(self.folder / f"links-{partition}", index, index + 1)
+            links, _ = read_groups(self.folder / f"links-{partition}", index, index + 1)
             lsh_kernels.spread_links(links, len(links), table.ravel())
         return table
-
-
-def _write_groups(path: Path, sizes: np.ndarray, values: np.ndarray) -> None:
-    with write_spill(path) as spill:
-        spill.write(np.append(0, sizes.cumsum()) + sizes.size + 1)
-        spill.write(values)
-
-
-def _read_groups(path: Path, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-    """Groups `first` to `stop` of a file, and their sizes."""
-    starts = read_spill(path, np.int64, first, stop - first + 1)
-    return read_spill(path, np.uint64, int(starts[0]), int(starts[-1] - starts[0])), np.diff(starts)
 
 
 def _spill(buckets: Buckets, task: tuple[range, Corpus]) -> None:
@@ -72,7 +60,7 @@ def _spill(buckets: Buckets, task: tuple[range, Corpus]) -> None:
     for band in range(buckets.lanes):
         lsh_kernels.fill_cells(keys[band], len(run), run.start, counts[band], np.empty(CELLS, np.int64), entries)
         keys[band] = entries
-    _write_groups(buckets.folder / f"keys-{run.start}", counts, keys)
+    write_groups(buckets.folder / f"keys-{run.start}", counts, keys)
     advance(len(run) * buckets.lanes)
 
 
@@ -81,7 +69,7 @@ def _match(buckets: Buckets, task: tuple[int, int, np.ndarray]) -> None:
     ends, runs = sizes.cumsum(), buckets.runs
     entries, cursors = np.empty(ends[-1], np.uint64), ends - sizes
     for run in runs:
-        piece, counts = _read_groups(buckets.folder / f"keys-{run.start}", first, first + len(sizes))
+        piece, counts = read_groups(buckets.folder / f"keys-{run.start}", first, first + len(sizes))
         lsh_kernels.append_cells(piece, counts, len(sizes), cursors, entries)
     for start, stop in pairwise([0, *ends.tolist()]):
         entries[start:stop].sort()
@@ -90,7 +78,7 @@ def _match(buckets: Buckets, task: tuple[int, int, np.ndarray]) -> None:
     link(counts, entries, 0)
     links = np.empty(counts.sum(), np.uint64)
     link(counts.cumsum() - counts, links, 1)
-    _write_groups(buckets.folder / f"links-{partition}", counts, links)
+    write_groups(buckets.folder / f"links-{partition}", counts, links)
     advance(len(entries))
 
 

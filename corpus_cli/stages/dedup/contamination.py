@@ -69,7 +69,7 @@ def items_of(path: Path) -> Iterator[tuple[Any, Hashes]]:
     request = Request(str(path), ReadSettings(text_field=EVERY_FIELD))
     for numbers, texts, *_ in documents.Reader(request, refuse).read(path):
         if is_text:
-            table = word_table()
+            table = word_table(False)
             lines = {n: line for n, line in enumerate(texts[0].split("\n"), 1) if any(table[ord(c)] for c in line)}
             words = words_of([line.encode() for line in lines.values()])
             # Runs go on across lines, since an item may be wrapped.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from corpus_cli.core.settings import DedupSettings
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.stages.dedup.buckets import Buckets
@@ -28,23 +29,24 @@ class ShingleSets:
     largest: int
 
 
-def _add_sets(sets: SpillWriter, texts: list[str], shares: np.ndarray, width: int) -> np.ndarray:
+def _add_sets(sets: SpillWriter, texts: list[str], shares: np.ndarray, settings: DedupSettings) -> np.ndarray:
     """Write the sets of the texts that share a bucket, and return each text's size in the spill."""
     sizes, wanted = np.zeros(len(texts), np.int64), np.flatnonzero(shares)
-    for i, distinct in zip(wanted, shingles_of(words_of([texts[i].encode() for i in wanted]), width).sets()):
+    words = words_of([texts[i].encode() for i in wanted], settings.keep_symbols)
+    for i, distinct in zip(wanted, shingles_of(words, settings.shingle_width).sets()):
         seal(record := np.append(distinct, np.uint64(0)))
         sets.write(record)
         sizes[i] = len(record)
     return sizes
 
 
-def _write_sets(folder: Path, width: int, task: tuple[int, Shard]) -> None:
+def _write_sets(folder: Path, settings: DedupSettings, task: tuple[int, Shard]) -> None:
     start, shard = task
     shard.check(whole=False)
     with write_spill(folder / f"sets-{start}") as sets, write_spill(folder / f"sizes-{start}") as sizes:
         for batch in shard.documents():
             shares = read_spill(folder / "shares", bool, start, len(batch.texts))
-            sizes.write(_add_sets(sets, batch.texts, shares, width))
+            sizes.write(_add_sets(sets, batch.texts, shares, settings))
             start += len(shares)
 
 
@@ -53,7 +55,12 @@ def _pieces(path: Path, count: int) -> Iterator[np.ndarray]:
 
 
 def collect_sets(
-    corpus: Corpus, shards: list[Shard], buckets: Buckets, width: int, executor: Executor, progress: Progress
+    corpus: Corpus,
+    shards: list[Shard],
+    buckets: Buckets,
+    settings: DedupSettings,
+    executor: Executor,
+    progress: Progress,
 ) -> ShingleSets:
     folder = buckets.folder
     with write_spill(folder / "shares") as shares:
@@ -62,7 +69,7 @@ def collect_sets(
     preload(seal)
     tasks = [(start, shard) for start, stop, shard in zip(corpus.starts, corpus.starts[1:], shards) if start < stop]
     tick = ticker(progress, "confirm", sum(shard.raw.raw_bytes for _, shard in tasks))
-    executor.map(partial(_write_sets, folder, width), tasks, tick)
+    executor.map(partial(_write_sets, folder, settings), tasks, tick)
 
     total = largest = 0
     with write_spill(folder / "sets") as sets, write_spill(folder / "spans") as spans:

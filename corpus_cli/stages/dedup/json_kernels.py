@@ -10,7 +10,7 @@ ONES = np.uint64(0x0101010101010101)
 
 
 @helper
-def _equal(eight: U64, byte: int) -> U64:
+def equal_bytes(eight: U64, byte: int) -> U64:
     """High bits that are set from the first of the eight bytes that is `byte`."""
     difference = eight ^ (ONES * np.uint64(byte))
     return (difference - ONES) & ~difference
@@ -19,11 +19,11 @@ def _equal(eight: U64, byte: int) -> U64:
 @helper
 def _marks(eight: U64) -> U64:
     """High bits that are set from the first quote, backslash or byte that is not ASCII."""
-    return (eight | _equal(eight, 0x22) | _equal(eight, 0x5C)) & HIGH_BITS
+    return (eight | equal_bytes(eight, 0x22) | equal_bytes(eight, 0x5C)) & HIGH_BITS
 
 
 @helper
-def _first_marked(marks: U64) -> int:
+def first_marked(marks: U64) -> int:
     """Which of eight bytes is the first whose high bit is set. That bit alone shifts 0, 1, ... 7 into the top byte."""
     lowest = marks & (~marks + np.uint64(1))
     return np.int64((lowest >> np.uint64(7)) * np.uint64(0x0001020304050607) >> np.uint64(56))
@@ -75,7 +75,7 @@ def unquote(source: U8, strings: int, escapes: U8, text: U8, ends: I64) -> int:
                 eight = load8(source, i)
                 store8(text, size, eight)
                 marks = _marks(eight)
-            plain = _first_marked(marks)
+            plain = first_marked(marks)
             i, size = i + plain, size + plain
             if source[unsigned(i)] == 0x22:
                 break

@@ -14,7 +14,7 @@ from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, read_at
 LONGEST_CHAIN = 16  # It keeps a huge bucket's cost linear.
 SEEN = 1024  # Pairs that are remembered, so that one is not compared again in each band that it shares.
 MILLION = 1_000_000
-KEPT, DUPLICATE, CONTAMINATED = 0, 1, 2
+KEPT, DUPLICATE, CONTAMINATED, REPEATED = 0, 1, 2, 3  # The last is given afterwards, by --passages.
 # A verdict is its state, the nearest earlier keeper's number and record, and their similarity in millionths.
 STATE, OTHER, OTHER_RECORD, SIMILARITY, VERDICT = 0, 1, 2, 3, 4
 # A row is a verdict, these, the next keeper's number plus one in each lane, the signature, and a checksum.

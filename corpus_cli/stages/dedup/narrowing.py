@@ -59,5 +59,5 @@ def without_filtered(
     hits = screening.hits if screening else [None] * len(shards)
     tasks = list(zip(range(len(shards)), shards, corpus.shards, hits))
     signed, kept_hits, counts = zip(*executor.map(partial(_narrow, corpus.workspace.scratch, corpus.num_perm), tasks))
-    narrowed = Corpus(corpus.workspace, list(signed), [0, *accumulate(counts)], corpus.num_perm)
+    narrowed = Corpus(corpus.workspace, list(signed), [0, *accumulate(counts)], corpus.num_perm, corpus.salts)
     return narrowed, screening and Screening(screening.names, list(kept_hits))

@@ -84,6 +84,19 @@ def read_spill(path: Path, dtype: DTypeLike, start: int = 0, count: int | None =
     return data[begin % BLOCK :][: end - begin].view(dtype)
 
 
+def write_groups(path: Path, sizes: np.ndarray, values: np.ndarray) -> None:
+    """Groups of uint64 behind a table of where each starts."""
+    with write_spill(path) as spill:
+        spill.write(np.append(0, sizes.cumsum()) + sizes.size + 1)
+        spill.write(values)
+
+
+def read_groups(path: Path, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    """Groups `first` to `stop` of a file, and their sizes."""
+    starts = read_spill(path, np.int64, first, stop - first + 1)
+    return read_spill(path, np.uint64, int(starts[0]), int(starts[-1] - starts[0])), np.diff(starts)
+
+
 @helper
 def checksum(record: Any, seed: int) -> U64:
     """Of all but the last word. Each has its own odd weight, so a change to one word changes even the lower half."""

@@ -30,6 +30,33 @@ def _mix32(value: U32) -> U32:
 
 
 @helper
+def code_point(text: U8, i: int) -> tuple[int, int]:
+    """The character that begins at i, and where the next one does."""
+    byte = np.int64(text[unsigned(i)])
+    if byte < 0x80:
+        return byte, i + 1
+    second = text[unsigned(i + 1)] & 63
+    if byte < 0xE0:
+        return (byte & 31) << 6 | second, i + 2
+    third = text[unsigned(i + 2)] & 63
+    if byte < 0xF0:
+        return (byte & 15) << 12 | second << 6 | third, i + 3
+    return (byte & 7) << 18 | second << 12 | third << 6 | text[unsigned(i + 3)] & 63, i + 4
+
+
+@helper
+def _last_word(text: U8, start: int, end: int, word: U64, inside: U64, count: int, first: int, words: U64) -> int:
+    """Close a document whose words began at `first`. One with no word gets one, of all its bytes."""
+    if not inside and count == first:
+        for j in range(start, end):
+            word = mix(word + np.uint64(text[j]) + MULTIPLIER)
+    if inside or count == first:
+        words[unsigned(count)] = word
+        return count + 1
+    return count
+
+
+@helper
 def _ascii(byte: int, word: U64, inside: U64, count: int, scratch: U64, words: U64) -> tuple[U64, U64, I64]:
     """One more character, with no branch on the end of a word: the processor could not predict it."""
     letter = scratch[128 + byte]
@@ -54,7 +81,7 @@ def _ascii_run(
 
 @kernel
 def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, words: U64, word_ends: I64) -> int:
-    """A word's hash is a polynomial in its mixed characters. A document with no word gets one, of all its bytes."""
+    """A word's hash is a polynomial in its mixed characters."""
     zero, five = np.uint64(0), np.uint64(5)
     for byte in range(128):
         scratch[byte] = mix(np.uint64(table[byte]))
@@ -66,21 +93,7 @@ def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, wo
             if text[unsigned(i)] < 0x80:
                 i, word, inside, count = _ascii_run(text, i, end, word, inside, count, scratch, words)
                 continue
-            byte = np.int64(text[unsigned(i)])
-            if byte < 0xE0:
-                point = (byte & 31) << 6 | text[unsigned(i + 1)] & 63
-                i += 2
-            elif byte < 0xF0:
-                point = (byte & 15) << 12 | (text[unsigned(i + 1)] & 63) << 6 | text[unsigned(i + 2)] & 63
-                i += 3
-            else:
-                point = (
-                    (byte & 7) << 18
-                    | (text[unsigned(i + 1)] & 63) << 12
-                    | (text[unsigned(i + 2)] & 63) << 6
-                    | text[i + 3] & 63
-                )
-                i += 4
+            point, i = code_point(text, i)
             entry = table[unsigned(point)]
             if 0 < entry < UNSPACED:
                 word, inside = word * five + mix(np.uint64(entry)), ~zero
@@ -91,13 +104,31 @@ def hash_words(text: U8, ends: I64, documents: int, table: U32, scratch: U64, wo
             if entry:
                 words[unsigned(count)] = mix(np.uint64(entry))
                 count += 1
-        if not inside and count == first:
-            for j in range(start, end):
-                word = mix(word + np.uint64(text[j]) + MULTIPLIER)
-        if inside or count == first:
+        word_ends[document] = count = _last_word(text, start, end, word, inside, count, first, words)
+    return count
+
+
+@kernel
+def hash_symbols(text: U8, ends: I64, documents: int, table: U32, scratch: U64, words: U64, word_ends: I64) -> int:
+    """As `hash_words`, for a table in which some of ASCII are words by themselves. That costs a store a character."""
+    zero = np.uint64(0)
+    for byte in range(128):
+        scratch[byte] = mix(np.uint64(table[byte]))
+    i = count = 0
+    for document in range(documents):
+        start, first, end, word, inside = i, count, ends[document], zero, zero
+        while i < end:
+            point, i = code_point(text, i)
+            entry = np.int64(table[unsigned(point)])
+            value = scratch[unsigned(point)] if point < 128 else mix(np.uint64(entry))
+            is_alone = entry >> 31
+            letter = np.uint64(is_alone - np.int64(entry > 0))  # All ones or none.
             words[unsigned(count)] = word
-            count += 1
-        word_ends[document] = count
+            count -= np.int64(inside & ~letter)
+            words[unsigned(count)] = value
+            count += is_alone
+            word, inside = (word * np.uint64(5) + value) & letter, letter
+        word_ends[document] = count = _last_word(text, start, end, word, inside, count, first, words)
     return count
 
 

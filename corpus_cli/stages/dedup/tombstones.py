@@ -10,6 +10,7 @@ from corpus_cli.core import overrides
 from corpus_cli.core.manifest import JudgedShard, Restored
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import StoredWriter
+from corpus_cli.stages.dedup.cut_table import write_cuts
 from corpus_cli.stages.dedup.judge_kernels import (
     CONTAMINATED,
     DUPLICATE,
@@ -17,9 +18,11 @@ from corpus_cli.stages.dedup.judge_kernels import (
     MILLION,
     OTHER,
     OTHER_RECORD,
+    REPEATED,
     SIMILARITY,
     STATE,
 )
+from corpus_cli.stages.dedup.passages import FoundCuts
 from corpus_cli.stages.dedup.verdicts import Evidence, read_verdicts
 
 
@@ -31,6 +34,7 @@ class Tombstone(NamedTuple):
     item: str
 
 
+REPEATED_PASSAGES = "repeated_passages"
 HEADER = ",".join(Tombstone._fields).encode() + b"\n"
 Spared = dict[str, str]  # For each restored document, the row that it would have, or "" if it would be kept anyway.
 
@@ -47,6 +51,7 @@ def _rows(
     index: int,
     evidence: Evidence,
     verdicts_path: Path,
+    repeated: np.ndarray,
     restored: list[int],
     totals: np.ndarray,
     spared: Spared,
@@ -54,8 +59,10 @@ def _rows(
     """One shard's rows, whose states are added to `totals`. No value needs quoting: a name holds no comma or quote."""
     name, starts = names[index], evidence.corpus.start_array
     for skip, documents, verdicts in read_verdicts(evidence.corpus, verdicts_path, index):
+        if len(repeated):
+            verdicts[np.isin(documents["record"], repeated), STATE] = REPEATED
         is_restored = np.isin(documents["record"], restored)
-        totals += np.bincount(np.where(is_restored, KEPT, verdicts[:, STATE]), minlength=3)
+        totals += np.bincount(np.where(is_restored, KEPT, verdicts[:, STATE]), minlength=len(totals))
         gone = np.flatnonzero(verdicts[:, STATE])
         records, verdicts = documents["record"][gone].tolist(), verdicts[gone]
         keepers = (np.searchsorted(starts, verdicts[:, OTHER], "right") - 1).tolist()
@@ -71,22 +78,33 @@ def _rows(
             hits = screening.read(index, skip, len(documents))[gone]
             for i in np.flatnonzero(hits):
                 rows[i] = f"{name}:{records[i]},contaminated,,,{screening.item(int(hits[i]))}\n"
+        for i in np.flatnonzero(verdicts[:, STATE] == REPEATED):
+            rows[i] = f"{name}:{records[i]},{REPEATED_PASSAGES},,,\n"
         for i in np.flatnonzero(is_restored[gone]):
             spared[f"{name}:{records[i]}"], rows[i] = rows[i].rstrip("\n"), ""
         yield "".join(rows).encode()
 
 
 def write_tombstones(
-    table: StoredWriter, shards: list[Shard], evidence: Evidence, verdicts_path: Path, restored: list[Restored]
+    table: StoredWriter,
+    cut_table: StoredWriter | None,
+    shards: list[Shard],
+    evidence: Evidence,
+    verdicts_path: Path,
+    found: FoundCuts | None,
+    restored: list[Restored],
 ) -> tuple[list[JudgedShard], Spared]:
+    """With --passages, the cuts that were `found` go to their own table."""
     names, judged = [shard.raw.name for shard in shards], []
     spared = {f"{entry.shard}:{entry.record}": "" for entry in restored}
     records = {group.shard: group.records for group in overrides.grouped(restored)}
     table.write(HEADER)
     for index, (shard, signed) in enumerate(zip(shards, evidence.corpus.shards)):
-        totals, own = np.zeros(3, np.int64), records.get(shard.raw.name, [])
-        place = table.write_slice(_rows(names, index, evidence, verdicts_path, own, totals, spared))
+        totals, own = np.zeros(REPEATED + 1, np.int64), records.get(shard.raw.name, [])
+        repeated = found.removed(index) if found else np.empty(0, np.uint32)
+        place = table.write_slice(_rows(names, index, evidence, verdicts_path, repeated, own, totals, spared))
         removed = int(totals[DUPLICATE]), int(totals[CONTAMINATED])
         filtered = signed.counts.documents - int(totals.sum())
-        judged.append(JudgedShard(shard.raw.name, shard.raw.source, signed.counts, *removed, place, filtered))
+        passages = int(totals[REPEATED]), write_cuts(cut_table, found.of(index), own) if cut_table and found else None
+        judged.append(JudgedShard(names[index], shard.raw.source, signed.counts, *removed, place, filtered, *passages))
     return judged, spared

@@ -14,10 +14,16 @@ class Failure(Struct, frozen=True):
     entry: str | None = None  # What a block list says, unless the file has changed since.
 
 
+class Cut(Struct, frozen=True, omit_defaults=True):
+    text: str
+    rule: str
+    holder: str | None = None  # With the rule "passages": the first kept document that holds the line.
+
+
 class Explanation(Struct, kw_only=True):
     document: str
     source: str
-    verdict: str  # kept, restored, filtered, duplicate, contaminated, removed_by_hand, or skipped
+    verdict: str  # kept, restored, filtered, duplicate, contaminated, repeated_passages, removed_by_hand, skipped
     excerpt: str = ""
     reason: str | None = None  # Why a record was skipped, or the rule that removed a document.
     value: float | str | None = None
@@ -27,6 +33,7 @@ class Explanation(Struct, kw_only=True):
     removed_by_hand: bool = False  # A stage's verdict, if there is one, comes first.
     keeper: str | None = None
     keeper_removed_by_hand: bool = False
+    keeper_removed_for_passages: bool = False
     similarity: float | None = None
     jaccard: float | None = None
     item: str | None = None
@@ -34,11 +41,11 @@ class Explanation(Struct, kw_only=True):
     diff: list[str] = []
     displaced_count: int = 0
     displaced: list[tuple[str, float]] = []
-
-
-class Cut(Struct, frozen=True):
-    text: str
-    rule: str
+    cut_count: int = 0  # Its lines that an earlier kept document holds.
+    cut_share: float = 0.0  # Of its bytes.
+    cuts: list[Cut] = []
+    holds_for_count: int = 0  # The documents that lost lines of which it is the first holder.
+    holds_for: list[tuple[str, int]] = []  # With how many each lost.
 
 
 class Masked(Struct, frozen=True):

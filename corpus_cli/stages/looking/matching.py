@@ -11,7 +11,7 @@ import numpy as np
 
 from corpus_cli.core.edits import read_blocks
 from corpus_cli.core.errors import Flag, UsageError
-from corpus_cli.core.passes import Documents, Unquote
+from corpus_cli.core.passes import Documents, Unquote, with_cuts
 from corpus_cli.core.settings import require
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.text import utf8
@@ -120,7 +120,8 @@ def _edited(shard: Shard, patterns: list[Pattern]) -> tuple[np.ndarray, np.ndarr
         with (shard.root / shard.edits.file.path).open("rb") as file:
             for block in read_blocks(file):
                 edited.append(block.records.copy())
-                matches.append(_matching(Documents(block.records.tolist(), [], None, block.texts), patterns))
+                batch = with_cuts(shard, Documents(block.records.tolist(), [], None, block.texts))
+                matches.append(_matching(batch, patterns))
     return joined(edited), joined(matches)
 
 
@@ -131,7 +132,7 @@ def search(shard: Shard, patterns: list[Pattern]) -> Iterator[np.ndarray]:
         yield from (_matching(batch, patterns) for batch in shard.documents(unquote=lambda _: None))
         return
     # The edits are searched apart, so that the raw shard can be sieved. A sieve tells no bad record from a document,
-    # so its counts are not those of other passes.
+    # so its counts are not those of other passes. It seeks no line feed, so it misses nothing that a cut joins.
     edited, matches = _edited(shard, patterns)
     sieve = next((_sieve(each.text) for each in patterns if not (each.is_regex or each.ignore_case)), None)
     if len(matches):

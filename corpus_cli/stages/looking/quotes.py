@@ -22,7 +22,7 @@ def _runs(path: Path, item: int, width: int) -> np.ndarray:
 
 
 def _word_spans(text: str) -> tuple[np.ndarray, np.ndarray]:
-    entries = word_table()[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+    entries = word_table(False)[np.frombuffer(text.encode("utf-32-le"), "<u4")]
     is_word, is_spaced = entries > 0, (entries > 0) & (entries < UNSPACED)
     is_joined = is_spaced[:-1] & is_spaced[1:]
     starts, lasts = is_word & ~np.append(False, is_joined), is_word & ~np.append(is_joined, False)

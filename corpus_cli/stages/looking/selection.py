@@ -59,7 +59,7 @@ def signing_of(chain: Chain) -> "Signing | None":
     from corpus_cli.stages.dedup.signatures import Signing
 
     judged = chain.last(DedupManifest)
-    return Signing(judged.settings.shingle_width, judged.settings.num_perm) if judged else None
+    return Signing.of(judged.settings) if judged else None
 
 
 def all_records(shard: Shard, signing: "Signing | None") -> np.ndarray:

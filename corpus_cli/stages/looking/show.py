@@ -5,7 +5,7 @@ from typing import Any
 from corpus_cli.core.chat.conversation import Conversation, as_field
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import FilterManifest
-from corpus_cli.core.passes import Documents, with_text
+from corpus_cli.core.passes import Documents, with_cuts, with_text
 from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tasks import SERIAL, Executor
 from corpus_cli.core.workspace import Workspace
@@ -14,6 +14,7 @@ from corpus_cli.stages.looking.answers import Shown
 from corpus_cli.stages.looking.filtering import edits_of, measures_of
 from corpus_cli.stages.looking.matching import texts_of
 from corpus_cli.stages.looking.names import locate, no_record
+from corpus_cli.stages.looking.passages import lines_cut
 
 
 def _original(shard: Shard, record: int) -> Documents:
@@ -50,13 +51,16 @@ def show(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Sh
         executor: Looks up a path or URL. By default the caller does.
     """
     chain = workspace.chain()
-    shard, record = locate(current_shards(chain), document, executor)
+    shard, record = locate(shards := current_shards(chain), document, executor)
     original, filtered = _original(shard, record), chain.last(FilterManifest)
-    measures, [first], verdict = measures_of(shard, original), original.texts, verdict_of(shard, record)
-    text = next(texts_of(shard, {record}))[1] if measures["edited"] else first
+    measures, [first], verdict = measures_of(shard.uncut(), original), original.texts, verdict_of(shard, record)
+    text = next(texts_of(shard.uncut(), {record}))[1] if measures["edited"] else first
     cuts, masked = (
         edits_of(filtered.steps.of(shard.raw.subset), shard, original, text, measures) if filtered else ([], [])
     )
+    cuts += lines_cut(shards, shard, record, text)
+    if (rest := with_cuts(shard, Documents([record], [text])).texts[0]) != text:
+        text, measures = rest, measures | {"bytes": len(rest.encode()), "edited": True}
     fields = _less_text((original.fields or [{}])[0], shard.read.text_field.split("."), as_field(first))
     return Shown(
         document=verdict.document,

@@ -13,6 +13,7 @@ from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.filter.measured import measured
 from corpus_cli.stages.report.findings import collect_findings
 from corpus_cli.stages.report.page import render
+from corpus_cli.stages.report.passages import most_repeated, passages_section
 from corpus_cli.stages.report.quotes import read_quotes
 from corpus_cli.stages.report.tally import tally_subsets
 from corpus_cli.stages.status import status
@@ -40,5 +41,8 @@ def report(
         excerpts = [place for tally in tallies.values() for place in tally.places]
         excerpts += [place for _, place in findings.clusters] if findings else []
         quotes = read_quotes(shards, excerpts, findings.short if findings else [], executor, progress)
-        write_bytes(path, render(status(workspace), filtered, tallies, findings, quotes).encode())
+        passages = ""
+        if chain.states[DedupManifest] == CURRENT and (judged := chain.held(DedupManifest)).cuts:
+            passages = passages_section(judged, most_repeated(shards, executor, progress))
+        write_bytes(path, render(status(workspace), filtered, tallies, findings, quotes, passages).encode())
     return path

@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+from corpus_cli.core.settings import DedupSettings
 from corpus_cli.stages.audit import Place
 from corpus_cli.stages.dedup.shingles import jaccard
 from corpus_cli.stages.diff import Stretch, compare, shorten
@@ -22,12 +23,13 @@ def _side(stretches: list[Stretch], texts: list[str], place: Place, label: str) 
     return f'<div><h4>{text(place)} · {label}</h4><p dir="auto">{"".join(parts)}{more}</p></div>'
 
 
-def _pair(pair: Pair, quotes: Quotes, width: int, fate: str) -> str:
+def _pair(pair: Pair, quotes: Quotes, settings: DedupSettings, fate: str) -> str:
     texts = quotes.text(pair.keeper), quotes.text(pair.document)
     stretches = compare(*texts)
     old = _side(stretches, [stretch.old for stretch in stretches], pair.keeper, "earlier, kept")
     new = _side(stretches, [stretch.new for stretch in stretches], pair.document, fate)
-    title = f"Similarity {pair.similarity:.3f} as judged, {jaccard(*texts, width):.3f} by true Jaccard"
+    true = jaccard(*texts, settings.shingle_width, settings.keep_symbols)
+    title = f"Similarity {pair.similarity:.3f} as judged, {true:.3f} by true Jaccard"
     return f'<article><h4 class="pair">{title}</h4><div class="two">{old}{new}</div></article>'
 
 
@@ -56,10 +58,11 @@ def duplicates_section(findings: Findings | None, quotes: Quotes) -> str:
     sides = ("Removed", findings.barely_removed, "removed"), ("Kept", findings.barely_kept, "also kept")
     for title, pairs, fate in sides:
         parts += [f"<h3>{title}, nearest the threshold</h3>"] * bool(pairs)
-        parts += [_pair(pair, quotes, settings.shingle_width, fate) for pair in pairs]
+        parts += [_pair(pair, quotes, settings, fate) for pair in pairs]
+    flags = {"exact": settings.exact, "within subsets": settings.within_subsets, "with symbols": settings.keep_symbols}
     return f"""<section id="duplicates"><h2>Duplicates</h2>
 <p class="note">Of the {findings.dedup.documents:,} documents that reached dedup · shingles of {settings.shingle_width}
-words · {settings.num_perm} permutations in {settings.bands} bands{" · exact" * settings.exact}</p>
+words · {settings.num_perm} permutations in {settings.bands} bands{"".join(f" · {f}" for f in flags if flags[f])}</p>
 <div class="two"><div><h3>At other thresholds</h3>
 {table("thresholds", ["Threshold", "Duplicates", "Of documents", "Of bytes"], at)}
 {note("Each row is a whole run of the rule, with these bands. Apply one with <code>corpus dedup --threshold</code>.")}

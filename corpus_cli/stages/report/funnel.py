@@ -2,15 +2,16 @@
 
 from corpus_cli.core.ledger import Ledger
 from corpus_cli.stages.report.markup import bar, counted, name, note, row, share, size, table
-from corpus_cli.stages.report.tally import KEPT, Fate, Tally
+from corpus_cli.stages.report.tally import BY_HAND, KEPT, Fate, Tally
 
 MAX_REASONS = 50  # More than the rules have. A function may give thousands.
+_LABELS = {Fate("dedup", "duplicate"): "duplicates", Fate("dedup", "repeated_passages"): "mostly repeated passages"}
 _MASKED = {"emails": "e-mail addresses masked", "ip_addresses": "IP addresses masked"}
 
 
 def text_bytes(tally: Tally) -> int:
     """Of all documents as they came."""
-    return tally.bytes.total() + tally.counts["cut"]
+    return tally.bytes.total() + tally.counts["cut"] + tally.counts["passages"]
 
 
 def losses(tally: Tally) -> list[Fate]:
@@ -19,7 +20,7 @@ def losses(tally: Tally) -> list[Fate]:
 
 
 def label(fate: Fate) -> str:
-    return "duplicates" if fate == Fate("dedup", "duplicate") else name(fate.reason)
+    return _LABELS.get(fate) or name(fate.reason)
 
 
 def _notes(tally: Tally, ledger: Ledger) -> str:
@@ -53,6 +54,10 @@ def funnel(tally: Tally, ledger: Ledger) -> str:
         cells = f"−{count:,}", share(count, documents), "−" + size(amount), share(amount, whole)
         rows.append(row([title, *cells, bar(documents, left, removed=count)], f"loss {kind}"))
 
+    def shorten(title: str, cut: int, kind: str) -> None:
+        cells = "", "", ("−" if cut >= 0 else "+") + size(cut), share(abs(cut), whole), ""
+        rows.append(row([title, *cells], f"loss {kind}"))
+
     rows.append(row(["Records", f"{counts['records']:,}", *[""] * 4], "total"))
     rows += [
         row([f"skipped as {kind}", f"−{counts[kind]:,}", *[""] * 4], "loss")
@@ -66,14 +71,16 @@ def funnel(tally: Tally, ledger: Ledger) -> str:
     if rest := filtered[MAX_REASONS:]:
         lose(counted(len(rest), "other reason"), rest, "filter")
     if counts["edited"]:
-        cut = counts["cut"]
-        cells = "", "", ("−" if cut >= 0 else "+") + size(cut), share(abs(cut), whole), ""
-        rows.append(row([f"edits to {counted(counts['edited'], 'document')}", *cells], "loss edits"))
-    later = sorted((fate for fate in losses(tally) if fate.stage != "filter"), key=lambda fate: fate.stage)
-    if later and (filtered or counts["edited"]):
-        total("Passed the filter", left, sum(tally.bytes[fate] for fate in (KEPT, *later)))
-    for fate in later:
+        shorten(f"edits to {counted(counts['edited'], 'document')}", counts["cut"], "edits")
+    later = [fate for fate in losses(tally) if fate.stage != "filter"]
+    if (later or counts["passages"]) and (filtered or counts["edited"]):
+        total("Passed the filter", left, sum(tally.bytes[fate] for fate in (KEPT, *later)) + counts["passages"])
+    for fate in (fate for fate in later if fate != BY_HAND):
         lose(label(fate), [fate], "later")
+    if counts["passages"]:
+        shorten(f"passages cut from {counted(counts['with_passages'], 'document')}", counts["passages"], "edits")
+    if BY_HAND in later:
+        lose(label(BY_HAND), [BY_HAND], "later")
     total("Kept", tally.documents[KEPT], tally.bytes[KEPT])
     if "tokens" in ledger:
         rows.append(row(["Tokens", f"{ledger['tokens']:,}", *[""] * 4], "total"))

@@ -84,6 +84,7 @@ def render(
     tallies: dict[str, Tally],
     findings: Findings | None,
     quotes: Quotes,
+    passages: str,
 ) -> str:
     whole = Tally()
     for tally in tallies.values():
@@ -109,7 +110,7 @@ def render(
 <title>corpus report</title><style>{Path(__file__).with_name("style.css").read_text()}</style></head><body>
 {_headline(whole, status)}
 {body}
-{duplicates_section(findings, quotes) if status.stages["dedup"].state == CURRENT else ""}
+{duplicates_section(findings, quotes) if status.stages["dedup"].state == CURRENT else ""}{passages}
 <footer>{note("Manifests: " + " · ".join(hashes))}</footer>
 </body></html>
 """

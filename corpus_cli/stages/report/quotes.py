@@ -1,4 +1,7 @@
-"""The texts that the page quotes. They are taken after the filter's edits, so what it masked stays masked."""
+"""The texts that the page quotes. They are taken after the filter's edits, so what it masked stays masked.
+
+They are taken before dedup's cuts, as the rules and the similarities saw them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +15,7 @@ from corpus_cli.stages.audit import Place
 MAX_EXCERPT = 240  # Characters.
 
 
-def _excerpt(text: str) -> str:
+def excerpt(text: str) -> str:
     lines = (" ".join(line.split()) for line in text[: 10 * MAX_EXCERPT].splitlines())
     start = " ↵ ".join(filter(None, lines))
     return start[:MAX_EXCERPT] + "…" * (len(start) > MAX_EXCERPT or len(text) > 10 * MAX_EXCERPT)
@@ -23,8 +26,8 @@ def _read(task: tuple[Shard, set[int], set[int]]) -> tuple[dict[int, str], dict[
     shard, brief, whole = task
     excerpts, texts, last = dict[int, str](), dict[int, str](), max(brief | whole)
     shard.check(whole=False)
-    for batch in shard.unjudged().documents():
-        excerpts |= {number: _excerpt(text) for number, text in zip(batch.numbers, batch.texts) if number in brief}
+    for batch in shard.unjudged().uncut().documents():
+        excerpts |= {number: excerpt(text) for number, text in zip(batch.numbers, batch.texts) if number in brief}
         texts |= {number: text for number, text in zip(batch.numbers, batch.texts) if number in whole}
         if batch.numbers[-1] >= last:
             break

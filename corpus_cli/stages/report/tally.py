@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from corpus_cli.core.cuts import bytes_cut, check_cuts
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.query import view
 from corpus_cli.core.shards import Shard
@@ -60,7 +61,7 @@ class Commonest:
 class Tally:
     """Of one shard or of many. Bytes are those that a document had when it met its fate."""
 
-    counts: Counter[str] = field(default_factory=Counter)  # Shards, records, skipped ones, and what edits did.
+    counts: Counter[str] = field(default_factory=Counter)  # Shards, records, skipped ones, and what edits and cuts did.
     documents: Counter[Fate] = field(default_factory=Counter)
     bytes: Counter[Fate] = field(default_factory=Counter)
     cuts: Counter[str] = field(default_factory=Counter)  # By column, in documents that passed the filter.
@@ -101,12 +102,16 @@ def _by_value(column: pa.ChunkedArray, chosen: np.ndarray) -> Counter[str]:
     return Counter(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist())))
 
 
-def _count(tally: Tally, table: pa.Table, fates: list[Fate], codes: np.ndarray, passes: np.ndarray) -> None:
+def _count(
+    tally: Tally, table: pa.Table, fates: list[Fate], codes: np.ndarray, passes: np.ndarray, lost: np.ndarray
+) -> None:
+    """`lost` is the bytes that dedup cut from each document."""
     before, after = table["original_bytes"].to_numpy(), table["bytes"].to_numpy()
-    sizes = np.bincount(codes, np.where(passes, after, before), len(fates))
+    sizes = np.bincount(codes, np.where(passes, after - lost, before), len(fates))
     tally.documents.update(dict(zip(fates, np.bincount(codes, minlength=len(fates)).tolist())))
     tally.bytes.update(dict(zip(fates, map(int, sizes))))
     tally.counts.update(edited=int(table["edited"].to_numpy()[passes].sum()), cut=int((before - after)[passes].sum()))
+    tally.counts.update(with_passages=int((lost > 0).sum()), passages=int(lost.sum()))
     np.add.at(tally.lengths, ((codes > 0).astype(int), np.log2(before).astype(int)), 1)
     for name, group in tally.groups.items():
         group.add(Commonest(_by_value(table[name], codes == 0), _by_value(table[name], codes > 0)))
@@ -135,6 +140,7 @@ def _tally(filters: Filters, shard: Shard) -> Tally:
     assert shard.measures and shard.counts
     if not shard.measures.is_intact(shard.root):
         raise changed(shard.root / shard.measures.path, "filter")
+    check_cuts(shard.root, shard.cuts)
     steps = filters.of(shard.raw.subset)
     rules, measuring = in_force(steps)
     cuts = [f"cut_{name}" for name, _ in measuring.line_rules] + ["emails", "ip_addresses"] * steps.mask_pii
@@ -145,7 +151,7 @@ def _tally(filters: Filters, shard: Shard) -> Tally:
     tally = Tally(Counter(shard.raw.ledger() | shard.counts.ledger()), examples=[{}])
     removals, [examples], have_limits = _removals(shard), tally.examples, {rule.name for rule in rules}
     following = next(removals, None)
-    for table in view.tables(shard, schema):
+    for table in view.tables(shard.uncut(), schema):
         records, fates, gone = table["record"].to_numpy(), {KEPT: 0}, {}
         last = int(records[-1])
         while following and following[0] <= last:
@@ -159,7 +165,7 @@ def _tally(filters: Filters, shard: Shard) -> Tally:
         codes = np.zeros(len(table), np.int64)
         codes[np.searchsorted(records, list(gone))] = list(gone.values())
         passes = np.array([fate.stage != "filter" for fate in fates])[codes]
-        _count(tally, table, list(fates), codes, passes)
+        _count(tally, table, list(fates), codes, passes, bytes_cut(shard.root, shard.cuts, records))
         tally.cuts.update({name: int(table[name].to_numpy()[passes].sum()) for name in cuts})
         for rule in rules:
             _apply(tally, shard, rule, table, codes == fates.get(Fate("filter", rule.name), -1), passes)
