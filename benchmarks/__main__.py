@@ -18,6 +18,7 @@ from benchmarks import (
     looking,
     many_documents,
     many_shards,
+    passages,
     small_files,
     stages,
     streaming,
@@ -28,6 +29,7 @@ OWN = [stages.download, stages.dedup, stages.tokenize, loaders.loaders, loaders.
 OWN += [streaming.crowded, stages.scale, stages.long_documents, many_documents.millions, compare.widths]
 OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
 OWN += [small_files.small_files]
+OWN += [passages.passages]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
 PEERS += [filtering.filter_peers]
