@@ -10,9 +10,10 @@ import numpy as np
 import zstandard
 
 from benchmarks.measure import Data, best, figure, module
+from corpus_cli.core import block_lists
 from corpus_cli.core.files import CHUNK
 from corpus_cli.core.text.records import Utf8
-from corpus_cli.stages.filter import language, pii, urls
+from corpus_cli.stages.filter import language, pii
 
 MILLION, ASKED = 1_000_000, 200_000
 
@@ -25,7 +26,7 @@ def _entry(number: int) -> str:
 
 def _look_up(index: str) -> dict[str, float]:
     asked = [f"https://www.{_entry(number * 50)}/a/page.html" for number in range(ASKED)]
-    started, block_list = time.process_time(), urls.BlockList(index)
+    started, block_list = time.process_time(), block_lists.BlockList(index)
     blocked = sum(np.count_nonzero(block_list.lines(asked[i : i + 200])) for i in range(0, ASKED, 200))
     return {"seconds": time.process_time() - started, "blocked": int(blocked)}
 
@@ -72,6 +73,6 @@ def language_and_masking(data: Data) -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
-        urls.index_block_list(sys.argv[1], Path(sys.argv[2]))
+        block_lists.index_block_list(sys.argv[1], Path(sys.argv[2]))
     else:
         print(json.dumps(_look_up(sys.argv[1])))

@@ -29,7 +29,7 @@ from corpus_cli.stages.runners import Recipe
 
 S = TypeVar("S", bound=msgspec.Struct)
 _KEYS = {
-    "download": {"sources", "no_dedup", "limit", "allow_partial", "cache_dir", "resume_only", "refresh"}
+    "download": {"sources", "no_dedup", "limit", "allow_partial", "cache_dir", "resume_only", "refresh", "discard_raw"}
     | {*ReadSettings.__struct_fields__, "patience", "retries", "timeout", "base_url"},
     "filter": set(FilterSettings.__struct_fields__),
     "dedup": set(DedupSettings.__struct_fields__),
@@ -118,7 +118,7 @@ def _filters(common: object, subsets: dict[str, Any], folder: Path) -> Filters |
 def _subset(name: str, table: object, common: dict[str, Any], folder: Path) -> DownloadSettings:
     """The keys of [download], but for its sources, serve each subset that does not give its own."""
     heading = f"subsets.{name}"
-    values = _table(heading, table, _KEYS["download"] - {"no_dedup"})
+    values = _table(heading, table, _KEYS["download"] - {"no_dedup", "discard_raw"})
     require(values.get("sources"), f'[{heading}] names no sources; add sources = ["urls.txt"]')
     check_subset_name(name)
     return _download(heading, common | values | {"subset": name}, folder)

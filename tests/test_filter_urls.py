@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 import pytest
 import zstandard
 
+from corpus_cli.core import block_lists as urls
+from corpus_cli.core.block_lists import BlockList, describe_block_list, entry, index_block_list
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.query.hosts import domain_of
-from corpus_cli.stages.filter import urls
-from corpus_cli.stages.filter.urls import BlockList, describe_block_list, entry, index_block_list
 
 
 def indexed(folder, content):

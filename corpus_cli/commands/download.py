@@ -18,6 +18,7 @@ from corpus_cli.commands.flags import (
     executors,
     remembered,
     setting,
+    with_flags,
 )
 from corpus_cli.core.files import user_path
 from corpus_cli.core.filter_settings import Filters
@@ -64,6 +65,16 @@ def download(
     exclude: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Leave such files out. Repeatable; '' forgets the last ones.")
     ] = None,
+    extract_html: Annotated[
+        bool | None, Option("--extract-html/--no-extract-html", help="Take the main text of HTML files or fields.")
+    ] = None,
+    extractor: Annotated[
+        str | None,
+        Option(help="For WARC and HTML: resiliparse, or the slower trafilatura.", show_default="resiliparse"),
+    ] = None,
+    discard_raw: Annotated[
+        bool | None, Option("--discard-raw/--keep-raw", help="Let each shard go once it is extracted and filtered.")
+    ] = None,
     base_url: Annotated[str | None, Option(help="What the relative lines of lists lead from.")] = None,
     limit: Annotated[int | None, Option(help="Take only the first N shards.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the files and their sizes, and fetch none.")] = False,
@@ -85,6 +96,7 @@ def download(
 ) -> None:
     """Fetch and verify shards, then filter and dedup as last time. With no source, take the last ones again."""
     from corpus_cli.stages import download as stage
+    from corpus_cli.stages.download.discarding import is_discarding
 
     require(not (clear and (sources or dry_run or lock)), "--clear goes with --subset NAME, and takes no source")
     workspace = Workspace(dir, lock)
@@ -97,6 +109,8 @@ def download(
         separator=separator,
         include=tuple(include) if include else None,
         exclude=tuple(exclude) if exclude else None,
+        extract_html=extract_html,
+        extractor=extractor,
     )
     dedups = not no_dedup and not (workspace.lock and not workspace.lock.dedup)
     cache = str(user_path(cache_dir).resolve()) if cache_dir else None
@@ -104,7 +118,8 @@ def download(
     settings = DownloadSettings(
         tuple(sources or ()), read, dedups, limit, allow_partial, refresh, resume_only, cache, network, subset, base_url
     )
-    filters = _filters(workspace) if dedups and not dry_run else None
+    settings, discards = with_flags(settings, discard_raw=discard_raw), is_discarding(workspace, discard_raw)
+    filters = _filters(workspace) if (dedups or discards) and not dry_run else None
     computing, transfers = executors(workspace, executor, ray_address, workers)
     if dry_run:
         with display.progress() as progress:
@@ -120,13 +135,16 @@ def download(
         if clear:
             manifest, fetched = stage.clear_subset(workspace, subset)
         else:
-            manifest, fetched = stage.download(workspace, settings, transfers, progress)
+            taking = computing if discards else transfers
+            manifest, fetched = stage.download(workspace, settings, taking, progress, filters=filters)
         summary = {"shards": len(manifest.shards), "bytes_fetched": fetched, "manifest_sha256": manifest.sha256}
-        text = f"Holding {len(manifest.shards):,} verified shards in {workspace.raw}; fetched {format_size(fetched)}."
+        held = "what is kept of {:,} verified shards" if manifest.discard_raw else "{:,} verified shards"
+        place = workspace.root if manifest.discard_raw else workspace.raw
+        text = f"Holding {held.format(len(manifest.shards))} in {place}; fetched {format_size(fetched)}."
         summary["files_left_out"] = manifest.files_left_out
         if manifest.files_left_out:
             text += f"\nLeft out {manifest.files_left_out:,} files, listed in manifests/left-out.csv."
-        if filters and manifest.dedup:
+        if filters and (manifest.dedup or manifest.discard_raw):
             from corpus_cli.stages.filter import filter
 
             summary["filter"], more = summaries.filter_result(filter(workspace, filters, computing, progress))

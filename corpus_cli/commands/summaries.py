@@ -1,5 +1,6 @@
 """The results of the stages, as JSON summaries and as text."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from corpus_cli.core.manifest import Manifest
@@ -12,10 +13,13 @@ if TYPE_CHECKING:
     from corpus_cli.stages.tokenize import Tokenized
 
 
-def _skipped(manifest: Manifest) -> tuple[dict[str, int], str]:
+def _skipped(manifest: Manifest) -> tuple[dict[str, Any], str]:
     counts = {name: sum(getattr(shard.counts, name) for shard in manifest.entries) for name in ("bad", "blank")}
     text = "\nSkipped {bad:,} bad and {blank:,} blank records, listed in manifests/skipped.csv.".format(**counts)
-    return counts, text if any(counts.values()) else ""
+    textless = sum((Counter(dict(shard.counts.textless)) for shard in manifest.entries), Counter[str]())
+    if textless:
+        text += f"\nAmong the blank: {', '.join(f'{count:,} {why}' for why, count in textless.most_common())}."
+    return counts | ({"blank_reasons": dict(textless)} if textless else {}), text if any(counts.values()) else ""
 
 
 def filter_result(done: "Filtered") -> tuple[dict[str, Any], str]:
@@ -58,7 +62,7 @@ def tokenize_result(done: "Tokenized") -> tuple[dict[str, Any], str]:
 
 def _ledger_lines(status: "Status") -> list[str]:
     """One column for the whole, and one for each of several subsets."""
-    from corpus_cli.core.ledger import LOSSES
+    from corpus_cli.core.ledger import LOSSES, TEXTLESS
 
     columns = [*status.subsets.items(), ("all", status.ledger)] if len(status.subsets) > 1 else [("", status.ledger)]
     widths = [max(18 if len(columns) == 1 else 16, len(title) + 2) for title, _ in columns]
@@ -66,7 +70,7 @@ def _ledger_lines(status: "Status") -> list[str]:
     for name in status.ledger:
         values = [ledger.get(name, 0) for _, ledger in columns]
         cells = [format_size(value) if name.endswith("bytes") else f"{value:,}" for value in values]
-        rows.append(("  - " * (name in LOSSES) + name.replace("_", " "), cells))
+        rows.append(("  - " * (name in LOSSES) + "      " * (name in TEXTLESS) + name.replace("_", " "), cells))
     return [f"{label:<22}" + "".join(map(str.rjust, cells, widths)) for label, cells in rows]
 
 

@@ -10,7 +10,9 @@ Ledger = dict[str, int]
 REMOVALS = ("filtered", "duplicates", "contaminated", "repeated_passages", "removed_by_hand")
 LOSSES = ("blank", "bad", *REMOVALS)
 _FILES = ("files_left_out", "shards", "raw_bytes", "decompressed_bytes")
-_ORDER = (*_FILES, "records", "blank", "bad", "documents", *REMOVALS, "kept")
+# Why web captures are blank.
+TEXTLESS = "not_html not_200 revisit truncated undecodable too_large too_complex crashed no_main_text".split()  # noqa: SIM905
+_ORDER = (*_FILES, "records", "blank", *TEXTLESS, "bad", "documents", *REMOVALS, "kept")
 
 
 def _overridden(shard: Shard, lines: Ledger) -> None:

@@ -35,6 +35,7 @@ class LockedShard(InSubset, frozen=True, forbid_unknown_fields=True):
     sha256: str
     origin: Origin | None = None
     reading: str = ""
+    extractor: str = ""
 
 
 def _refuse(stage: str, differences: list[str]) -> None:
@@ -60,6 +61,7 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
     restored: list[Restored]
     removed: list[Restored] = field(default_factory=list)
     shards: list[LockedShard]
+    discard_raw: bool = False
 
     @property
     def reads(self) -> dict[str, ReadSettings]:

@@ -1,19 +1,23 @@
 """One pass over a shard's current documents: the raw ones, with edits applied and removed ones left out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from corpus_cli.core.chat.conversation import Conversation, edited, with_strings
+from corpus_cli.core.chat.conversation import edited, with_text
 from corpus_cli.core.cuts import cuts_between, spans_by_record, without_lines
 from corpus_cli.core.edits import Block, draws_of, read_blocks
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.kept import ABSENT, let_go, read_kept
 from corpus_cli.core.manifest import Counts
 from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import utf8
 from corpus_cli.core.text.documents import Reader
 from corpus_cli.core.text.records import Fields, Request, Utf8
+from corpus_cli.core.web import pages
 
 if TYPE_CHECKING:
     from corpus_cli.core.shards import Shard
@@ -47,12 +51,6 @@ class Documents(NamedTuple):
         return [draw < fraction * 2**64 for draw in draws.tolist()]
 
 
-def with_text(value: Any, old: str, new: str) -> Any:
-    """A record with an edited text wherever it held the old one. Formats differ in where that is."""
-    changes = old.changes(new) if isinstance(old, Conversation) else {old: new}
-    return with_strings(value, lambda string: changes.get(string, string))
-
-
 def with_cuts(shard: "Shard", batch: Documents) -> Documents:
     """The batch without the lines that dedup cut."""
     if not (spans := spans_by_record(cuts_between(shard.root, shard.cuts, batch.numbers[0], batch.numbers[-1]))):
@@ -73,28 +71,44 @@ class Pass:
     """Batches of documents, none of them empty. Once they have all been taken, `counts` is that of the whole shard."""
 
     def __init__(
-        self, shard: "Shard", whole: bool, unquote: Unquote | None, skipped: Callable[[int, str], object]
+        self,
+        shard: "Shard",
+        whole: bool,
+        unquote: Unquote | None,
+        skipped: Callable[[int, str], object],
+        stores_pages: bool = True,
     ) -> None:
-        self._shard, self._as_utf8 = shard, bool(unquote)
+        self._shard, self._whole, self._as_utf8 = shard, whole, bool(unquote)
         self._reads_raw = whole or not (shard.edits and shard.edits.is_complete)
         raw, unquote = shard.raw, None if shard.edits else unquote
         request = Request(raw.source, shard.read, whole, unquote, shard.gone(), raw.origin, raw.reading)
-        self._reader = Reader(request, skipped)
+        has_pages = bool(raw.extractor) and self._reads_raw and not shard.kept
+        if has_pages and stores_pages and not pages.stored_pages(shard):
+            pages.extract(shard)
+        self._pages = pages.stored_pages(shard) if has_pages else None
+        if shard.block_lists and not self._pages:
+            request = replace(request, whole=True, spared=partial(pages.unless_blocked, shard))
+        self._reader, self._skipped = Reader(request, skipped), skipped
 
     @property
     def counts(self) -> Counts:
-        return self._shard.counts if self._shard.counts and not self._reads_raw else self._reader.counts
+        shard = self._shard
+        return shard.counts if shard.counts and (shard.kept or not self._reads_raw) else self._reader.counts
 
     def __iter__(self) -> Iterator[Documents]:
         shard, gone = self._shard, self._shard.gone()
         following = next(gone, None)
-        for batch in self._stored() if not self._reads_raw else self._edited() if shard.edits else self._raw():
+        pages.refuse_restored(shard, shard.restored)
+        read = self._stored if not self._reads_raw else self._edited if shard.edits else self._raw
+        for batch in self._kept() if shard.kept else read():
             dropped = set()
             while following is not None and following <= batch.numbers[-1]:
                 dropped.add(following)
                 following = next(gone, None)
             if dropped:
                 batch = batch.take([i for i, number in enumerate(batch.numbers) if number not in dropped])
+            if shard.kept and shard.tables and ABSENT in batch.texts:
+                raise let_go(shard.raw.name, batch.numbers[batch.texts.index(ABSENT)])
             if batch.utf8 and not self._as_utf8:
                 batch = batch._replace(texts=utf8.decoded(batch.utf8), utf8=None)
             if batch.numbers:
@@ -108,11 +122,24 @@ class Pass:
 
     def _raw(self) -> Iterator[Documents]:
         path, part = self._shard.root / self._shard.raw.path, self._shard.part
+        if self._pages:
+            records = pages.read_pages(self._shard, self._pages, self._whole)
+            batches = self._reader.read_extracted(records, self._pages.decompressed_bytes)
+        else:
+            batches = self._reader.read_part(path, part) if part else self._reader.read(path)
         try:
-            for batch in self._reader.read_part(path, part) if part else self._reader.read(path):
+            for batch in batches:
                 yield Documents(batch.numbers, batch.texts, batch.fields, batch.utf8)
         except CorpusError as error:
             raise self._shard.worded(error) from None
+
+    def _kept(self) -> Iterator[Documents]:
+        shard = self._shard
+        assert shard.kept
+        for numbers, texts, fields, draws in read_kept(
+            shard.root / shard.kept.path, shard.raw.raw_bytes, self._skipped
+        ):
+            yield Documents(numbers, texts, fields if self._whole else None, None, draws)
 
     def _blocks(self, reports: bool) -> Iterator[Block]:
         """With `reports`, progress moves as if the raw shard were read."""

@@ -14,6 +14,7 @@ T = TypeVar("T")
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 DEFAULT_SUBSET = "default"
 PASSAGE_WIDTH = 13
+EXTRACTORS = ("resiliparse", "trafilatura")
 ENGINES = ("tokenizers", "gigatoken")
 
 
@@ -92,6 +93,8 @@ class ReadSettings(Settings, frozen=True):
         separator: What splits plain text into documents: "line", "blank-line", or any other string.
         include: Globs. Only the files of a folder or an archive that fit one are taken.
         exclude: Globs. The files of a folder or an archive that fit one are left out.
+        extract_html: Take the main text of HTML files, and of a text field that holds HTML. WARC pages always get it.
+        extractor: "trafilatura", in place of the far quicker resiliparse.
     """
 
     text_field: str = always("text")
@@ -100,6 +103,8 @@ class ReadSettings(Settings, frozen=True):
     separator: str | None = None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    extract_html: bool = False
+    extractor: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("include", "exclude"):
@@ -109,6 +114,9 @@ class ReadSettings(Settings, frozen=True):
             force_setattr(self, "separator", None)
         require(isinstance(self.separator, str | None), "--separator must be line, blank-line or another string")
         self._check_types()
+        require_choice("--extractor", self.extractor or EXTRACTORS[0], EXTRACTORS)
+        if self.extractor in ("", EXTRACTORS[0]):  # The default must hash alike, whether or not it is named.
+            force_setattr(self, "extractor", None)
         require(not re.search("[\ud800-\udfff]", self.separator or ""), "--separator must be UTF-8 text")
         require(all(self.text_field.split(".")), (Flag("text_field"), " must name a field, such as text or meta.body"))
         require(0 <= self.max_bad_fraction <= 1, (Flag("max_bad_fraction"), " must be from 0 to 1 (0.05 means 5%)"))
@@ -153,6 +161,8 @@ class DownloadSettings(Settings, frozen=True):
         network: Retries and time-outs.
         subset: The subset whose sources these are.
         base_url: What the relative lines of lists lead from.
+        discard_raw: Let each raw shard go once it is extracted and filtered, in every subset. By default, as the lock
+            or the last download did.
     """
 
     sources: tuple[str, ...] = ()
@@ -166,6 +176,7 @@ class DownloadSettings(Settings, frozen=True):
     network: Network = Network()
     subset: str = DEFAULT_SUBSET
     base_url: str | None = None
+    discard_raw: bool | None = None
 
     def __post_init__(self) -> None:
         require(not isinstance(self.sources, str), "sources must be a tuple of strings, not one string")

@@ -32,6 +32,7 @@ class Workspace:
         self.root = user_path(root).resolve()
         self.lock = lock if lock is None or isinstance(lock, Lock) else read_lock(lock)
         self.raw = self.root / "raw"
+        self.pages = self.root / "pages"
         self.filter = self.root / "filter"
         self.dedup = self.root / "dedup"
         self.tokens = self.root / "tokens"
@@ -121,7 +122,7 @@ class Workspace:
     def _sweep(self) -> None:
         for folder in (self.scratch, self.offers):
             shutil.rmtree(folder, ignore_errors=True)
-        for folder in (self.raw, self.filter, self.dedup, self.tokens, self.manifests):
+        for folder in (self.raw, self.pages, self.filter, self.dedup, self.tokens, self.manifests):
             for leftover in folder.rglob(SCRATCH_PATTERN):
                 leftover.unlink(missing_ok=True)
 

@@ -12,6 +12,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, Restored
 from corpus_cli.core.shards import Shard, current_shards, shards_after
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
+from corpus_cli.core.web.pages import refuse_restored
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup import Deduplicated, dedup
 from corpus_cli.stages.dedup.amending import amend
@@ -99,6 +100,7 @@ def restore(
                 _refuse(shard, records.difference(shard.restored), "was not restored from the filter or dedup")
                 restored[name] = set(shard.restored) - records
                 continue
+            refuse_restored(shard, records)
             restored[name] = records.intersection(shard.tombstoned()).union(shard.restored)
             restored[name] |= records.intersection(cut_records(shard))
             _refuse(shard, records.difference(restored[name], shard.removed), "was not removed")

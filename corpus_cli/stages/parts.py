@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -127,7 +128,7 @@ class Parts(Generic[R]):
         if receipt is None:
             with self._job.offers.withdrawing(offer.part):
                 receipt = self._job.do(self._prefix, offer)
-        self.counts = Counts(*map(sum, zip(astuple(self.counts), astuple(receipt.counts))))
+        self.counts = Counts(*map(add, astuple(self.counts), astuple(receipt.counts)))
         self._reported += offer.part.raw_bytes
         advance(offer.part.raw_bytes)
         return receipt

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.filter_settings import Filters
-from corpus_cli.core.manifest import Manifest
+from corpus_cli.core.manifest import Manifest, Vouched
 from corpus_cli.core.settings import DedupSettings, DownloadSettings, ReadSettings, Settings, TokenizeSettings
 from corpus_cli.core.tasks import Executor, Progress
 from corpus_cli.core.workspace import Workspace
@@ -53,6 +53,7 @@ class Runner(NamedTuple):
     build: Callable[[Run], Any]
     unused: Callable[[Chain], Iterable[Path]]  # The stage's own files that nothing needs now.
     check: Callable[[Chain], None] = lambda chain: None  # For `verify`, on a current stage whose files are intact.
+    vouched: Callable[[Chain], list[Vouched]] | None = None  # For `verify`, where the manifest alone cannot say.
 
 
 def runner(kind: type[Manifest]) -> Runner:

@@ -15,6 +15,7 @@ from corpus_cli.core.receipts import cached
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, advance, ticker
+from corpus_cli.core.web.pages import extract, stored_pages
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.offers import Offers
 from corpus_cli.stages.parts import Job, Parts, delete_parts, help_with, make_in_parts
@@ -121,11 +122,12 @@ def run_on_shards(
     task: ShardTask[R], shards: list[Shard], executor: Executor, progress: Progress, last: Manifest | None = None
 ) -> Done[R]:
     """Each shard's receipt. `last` is the stage's last manifest."""
+    extract_shards([shard for shard in shards if not task.receipt_path(shard).exists()], executor, progress)
     entries = {entry.name: entry for entry in last.entries} if last else {}
     tick = ticker(progress, task.step, sum(shard.raw.raw_bytes for shard in shards))
     run, owners = secrets.token_hex(8), []  # A task that outlives its command must not meet the next one's offers.
     for index, shard in enumerate(shards):
-        is_large = shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES
+        is_large = shard.is_read_raw and shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES
         offers = Offers(Workspace(shard.root).offers / f"{run}-{index}") if is_large else None
         owners.append(_Own(shard, entries.get(shard.raw.name), offers))
     items = [*owners, *_helpers(task, owners, executor.workers)]
@@ -138,6 +140,12 @@ def run_on_shards(
     if all(counts):
         check_folders(shards, counts)
     return Done([receipt for receipt, _ in results], sum(is_new for _, is_new in results))
+
+
+def extract_shards(shards: list[Shard], executor: Executor, progress: Progress) -> None:
+    """Any reader extracts the pages that it lacks. It is most of the work, so it gets a step of its own."""
+    if lacking := [shard for shard in shards if shard.raw.extractor and not (shard.kept or stored_pages(shard))]:
+        executor.map(extract, lacking, ticker(progress, "extract", sum(shard.raw.raw_bytes for shard in lacking)))
 
 
 def _check(shard: Shard) -> None:

@@ -47,7 +47,8 @@ def _all_files(chain: Chain, progress: Progress) -> list[tuple[str, Vouched]]:
     for kind, state in chain.states.items():
         if state == STALE:
             progress(f"The {kind.stage} manifest is stale; run `corpus {kind.stage}` to bring it up to date.")
-        for file in last.vouched() if (last := chain.last(kind)) else []:
+        last, vouched = chain.last(kind), runner(kind).vouched
+        for file in (vouched(chain) if vouched else last.vouched()) if last else []:
             # A loader still reads stale token files. Other stages may have written a stale table anew.
             if state == CURRENT or not isinstance(file, Stored):
                 files.setdefault(file, (kind.stage, file))
@@ -108,7 +109,7 @@ def pin(workspace: Workspace, path: str | Path) -> lock.Lock:
     fields |= {name: value for manifest in manifests for name, value in manifest.pinned().items()}
     fields |= {kind: chain.overridden(kind) for kind in overrides.KINDS}
     fields["manifests"] = {manifest.stage: manifest.sha256 for manifest in manifests}
-    if any(shard["origin"] for shard in fields["shards"]):
+    if fields["discard_raw"] or any(shard["origin"] for shard in fields["shards"]):
         fields["version"] = max(fields["version"], 2)
     lock.write_lock(path, pinned := msgspec.convert(msgspec.to_builtins(fields), lock.Lock))
     return pinned

@@ -190,3 +190,9 @@ def as_field(text: str) -> Any:
 def edited(old: str, new: str) -> str:
     """A document after an edit that kept every line. A conversation stays one."""
     return old.edited(new) if isinstance(old, Conversation) else new
+
+
+def with_text(value: Any, old: str, new: str) -> Any:
+    """A record with an edited text wherever it held the old one. Formats differ in where that is."""
+    changes = old.changes(new) if isinstance(old, Conversation) else {old: new}
+    return with_strings(value, lambda string: changes.get(string, string))

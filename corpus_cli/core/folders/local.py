@@ -11,7 +11,17 @@ from corpus_cli.core.folders.contents import has_data_name
 from corpus_cli.core.folders.rules import LeaveOut
 from corpus_cli.core.net.remote import Member
 
-_OUTPUTS = {"raw", "filter", "dedup", "tokens", "manifests", "listings", "export", "report.html"}  # Of a workspace.
+_OUTPUTS = {
+    "raw",
+    "pages",
+    "filter",
+    "dedup",
+    "tokens",
+    "manifests",
+    "listings",
+    "export",
+    "report.html",
+}  # Of a workspace.
 
 
 def root_of(pattern: str) -> str:

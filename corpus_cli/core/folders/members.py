@@ -100,7 +100,7 @@ def _records(files: Iterable[tuple[str, str, Content]], request: Request, read: 
             yield _records_of(role, path, content, request, read)
             continue
         is_plain = role == DOCUMENT and not (settings.separator or _OTHER_FORMAT.match(content) or b"\0" in content)
-        if is_plain and contents.suffix_of(path) not in ("csv", "tsv"):
+        if is_plain and not settings.extract_html and contents.suffix_of(path) not in ("csv", "tsv"):
             text = utf8(content)
             yield [(text or _named(text, path), {"text": text, "path": path})]
         elif OPENS_JSON.match(content) and (text := parser.text(content)):

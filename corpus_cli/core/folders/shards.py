@@ -56,6 +56,8 @@ def _may_hold(shard: Shard, paths: Collection[str]) -> bool:
     if origin and origin.path:
         is_inside = origin.role == SHARD and any(path.startswith(f"{origin.path}/") for path in paths)
         return origin.path in paths or is_inside
+    if not (shard.root / shard.raw.path).exists() and shard.discards_raw:
+        return bool(shard.raw.reading)
     with (shard.root / shard.raw.path).open("rb") as file:
         if origin:
             return any(path in paths for path in packs.paths_in(file, Request(shard.raw.source, shard.read)))

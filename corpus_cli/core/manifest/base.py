@@ -46,6 +46,12 @@ class RawShard(InSubset, frozen=True):
     reading: str = ""
     files_left_out: int | None = None  # Of the whole subset, on its first shard. Not hashed.
     left_out_sha256: str = ""  # Of the rows that list those files. Not hashed.
+    extractor: str = ""  # If it holds web pages: the release that extracts them.
+
+    @property
+    def can_be_discarded(self) -> bool:
+        """A folder's documents cannot be fetched again one shard at a time."""
+        return not (self.origin and self.origin.shares_limit)
 
     def ledger(self) -> dict[str, int]:
         left_out = {"files_left_out": self.files_left_out} if self.files_left_out else {}
@@ -60,9 +66,11 @@ class Counts(Record, frozen=True):
     blank: int
     bad: int
     decompressed_bytes: int
+    textless: tuple[tuple[str, int], ...] = ()  # Those of the blank records that are web captures, by reason.
 
     def ledger(self) -> dict[str, int]:
-        return asdict(self)
+        lines = asdict(self)
+        return lines | dict(lines.pop("textless"))
 
 
 class Stored(Record, frozen=True):

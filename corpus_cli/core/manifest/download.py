@@ -25,11 +25,17 @@ def reads_of(default: ReadSettings, subsets: list[Subset], shards: Sequence[InSu
 
 class DownloadManifest(Manifest, frozen=True, kw_only=True):
     stage: ClassVar[str] = "download"
-    circumstances: ClassVar[frozenset[str]] = CIRCUMSTANCES | {"origin", "files_left_out", "left_out_sha256"}
+    circumstances: ClassVar[frozenset[str]] = CIRCUMSTANCES | {
+        "origin",
+        "files_left_out",
+        "left_out_sha256",
+        "discard_raw",
+    }
     settings: ReadSettings  # Of the default subset.
     dedup: bool  # Whether tokenize waits for dedup.
     subsets: list[Subset] = msgspec.field(default_factory=list)  # The others.
     shards: list[RawShard]
+    discard_raw: bool = False  # Whether raw shards are let go, where something stands in for them.
 
     @property
     def reads(self) -> dict[str, ReadSettings]:
@@ -52,6 +58,6 @@ class DownloadManifest(Manifest, frozen=True, kw_only=True):
         return list(self.shards)
 
     def pinned(self) -> dict[str, Any]:
-        keys = ("source", "sha256", "subset", "origin", "reading")
+        keys = ("source", "sha256", "subset", "origin", "reading", "extractor")
         shards = [{key: getattr(shard, key) for key in keys} for shard in self.shards]
-        return {"download": self.settings, "subsets": self.subsets, "shards": shards}
+        return {"download": self.settings, "subsets": self.subsets, "shards": shards, "discard_raw": self.discard_raw}

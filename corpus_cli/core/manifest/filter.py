@@ -23,6 +23,8 @@ class FilteredShard(Record, frozen=True):
     tombstones: Slice
     measures: Stored
     edits: Edits | None
+    block_lists: tuple[str, ...] = ()  # Their hashes, if it has pages that these spared from extraction.
+    kept: Stored | None = None  # What stands in for the raw shard and the edits, if those were let go.
 
     @property
     def removed(self) -> int:
@@ -56,7 +58,7 @@ class FilterManifest(Manifest, frozen=True, kw_only=True):
         return sum(shard.counts.documents for shard in self.shards)
 
     def vouched(self) -> list[Vouched]:
-        texts = [shard.edits.file for shard in self.shards if shard.edits]
+        texts = [file for shard in self.shards if (file := shard.kept or (shard.edits and shard.edits.file))]
         return [self.tombstones, self.skipped, *(shard.measures for shard in self.shards), *texts]
 
     def pinned(self) -> dict[str, Any]:
@@ -65,4 +67,10 @@ class FilterManifest(Manifest, frozen=True, kw_only=True):
     def applied(self, index: int) -> dict[str, Any]:
         shard = self.shards[index]
         table = Table(self.stage, self.tombstones.path, shard.tombstones)
-        return {"counts": shard.counts, "edits": shard.edits, "measures": shard.measures, "tables": (table,)}
+        texts = {"kept": shard.kept} if shard.kept else {"edits": shard.edits}
+        return texts | {
+            "counts": shard.counts,
+            "measures": shard.measures,
+            "tables": (table,),
+            "block_lists": shard.block_lists,
+        }

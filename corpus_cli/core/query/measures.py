@@ -13,15 +13,13 @@ from corpus_cli.core.manifest import Counts, Stored
 from corpus_cli.core.passes import Documents
 from corpus_cli.core.query import columns
 from corpus_cli.core.query.columns import Columns, Spool, field_columns
-from corpus_cli.core.query.hosts import domain_of
+from corpus_cli.core.query.hosts import domain_of, url_of
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.shards import READER_VERSION, Shard
 from corpus_cli.core.tables import stored_file
 from corpus_cli.core.text import utf8
-from corpus_cli.core.text.records import Fields, Utf8
+from corpus_cli.core.text.records import Utf8
 
-URL_FIELDS = ("url", "URL", "uri")
-URL_HOLDERS = ("metadata", "meta")
 NO_STEPS: tuple[Any, ...] = (False, None, None, [], [], False)  # The identity of the filter's empty `Reading`.
 
 
@@ -30,15 +28,6 @@ class _Receipt(Struct, frozen=True):
 
     counts: Counts
     measures: Stored
-
-
-def url_of(fields: Fields) -> str | None:
-    """The record's `url`, also where Dolma, RedPajama and datatrove keep it."""
-    for holder in (fields, *map(fields.get, URL_HOLDERS)):
-        for name in URL_FIELDS if isinstance(holder, dict) else ():
-            if isinstance(url := holder.get(name), str):  # type: ignore[union-attr]
-                return url
-    return None
 
 
 def _origins(batch: Documents, fields: Columns) -> Columns:

@@ -15,6 +15,7 @@ from isal.isal_zlib import crc32
 from corpus_cli.core.errors import CorpusError
 
 _ALLOWED = {  # By package. Arrow gives a time zone from pytz and nanoseconds from pandas, where those are installed.
+    "corpus_cli": {"Conversation"},
     "numpy": {"_frombuffer", "_reconstruct", "scalar", "dtype", "ndarray"},
     "datetime": {"date", "time", "datetime", "timedelta", "timezone"},
     "decimal": {"Decimal"},

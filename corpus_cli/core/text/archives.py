@@ -27,7 +27,7 @@ def _wet_records(stream: BinaryIO, request: Request) -> Iterator[tuple[Text, Fie
         if len(data := stream.read(length)) < length:
             raise request.truncated(place)
         if headers.get("warc-type") != "warcinfo":
-            other = Bad("not a WET text record", "use the crawl's WET files, not its WARC or WAT files")
+            other = Bad("not a WET text record", "use the crawl's WARC or WET files, not its WAT files")
             text = utf8(data) if headers.get("warc-type") == "conversion" else other
             fields = {"url": "warc-target-uri", "date": "warc-date", "id": "warc-record-id"}
             yield text, {"text": text} | {field: headers.get(header) for field, header in fields.items()}

@@ -9,6 +9,7 @@ from corpus_cli.core.text.compression import HEAD_BYTES
 from corpus_cli.core.text.plain import separator_bytes
 
 BOM = b"\xef\xbb\xbf"
+HTML_SUFFIXES = ("html", "htm", "xhtml")
 LIST_SAMPLE = 200  # Lines.
 _BYSTANDER = re.compile(
     r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?|urls\.txt|_success|(sha256|md5)sums(\.txt)?|.*\.(sha256|md5)"
@@ -16,7 +17,7 @@ _BYSTANDER = re.compile(
     re.IGNORECASE,
 )
 _FOREIGN = {b"PK\x03\x04": "a zip archive", b"%PDF-": "a PDF", b"\x89HDF": "an HDF5 file"}
-_FORMATS = "JSONL, JSON, Parquet, Arrow, CSV, TSV, WET, a WebDataset tar, or plain text"
+_FORMATS = "JSONL, JSON, Parquet, Arrow, CSV, TSV, WARC, WET, a WebDataset tar, or plain text"
 
 
 def is_bystander(path: str) -> bool:
@@ -41,7 +42,7 @@ def refuse_stand_in(head: bytes, name: str) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise CorpusError(f"{name} is a Git LFS pointer, not the data", "run `git lfs pull`, or use its hf:// source")
     is_page = re.match(rb"(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype html|html|head|body|error)\b", start, re.I | re.S)
-    if is_page and suffix_of(name) not in ("html", "htm", "xhtml"):
+    if is_page and suffix_of(name) not in HTML_SUFFIXES:
         raise CorpusError(
             f"{name} is an HTML page, such as a login or an error, not data", "check the URL and your access"
         )
@@ -92,6 +93,14 @@ def _refuse_array_of_sources(start: bytes, name: str) -> None:
             raise CorpusError("it is a list of sources, not data", fix, file=name)
 
 
+def is_warc(head: bytes) -> bool:
+    """Whether it holds captures, and not the text or metadata that WET and WAT files hold in the same format."""
+    if not re.match(rb"\s*WARC/\d", head):
+        return False
+    first = re.search(rb"\nWARC-Type: *(conversion|request|response|resource|revisit)\b", head, re.IGNORECASE)
+    return bool(first and first[1].lower() != b"conversion")
+
+
 def detect(head: bytes, name: str, separator: str | None = None) -> str:
     """The format of decompressed content that begins with `head`."""
     refuse_stand_in(head, name)
@@ -103,7 +112,7 @@ def detect(head: bytes, name: str, separator: str | None = None) -> str:
     if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return "arrow"
     if re.match(rb"WARC/\d", start):
-        return "wet"
+        return "warc" if is_warc(head) else "wet"
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or re.match(rb"([^\0]\0){4}|(\0[^\0]){4}", head):
         raise CorpusError("it is UTF-16", "save it as UTF-8", file=name)
     if suffix in ("xlsx", "xls", "ods") and head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):

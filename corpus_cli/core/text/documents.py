@@ -1,7 +1,9 @@
 """The one document reader: any format in, batches of text out, and an account of every record."""
 
+import dataclasses
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,9 +17,11 @@ from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.folders import members, webdataset
 from corpus_cli.core.manifest import Counts
 from corpus_cli.core.tasks import advance
-from corpus_cli.core.text import advice, archives, json_lines, json_values, plain, spreadsheets
+from corpus_cli.core.text import advice, archives, html, json_lines, json_values, plain, spreadsheets
 from corpus_cli.core.text.compression import decompressed
-from corpus_cli.core.text.records import Bad, Fields, Records, Request, Utf8, WrongField
+from corpus_cli.core.text.records import Bad, Fields, Records, Request, Textless, Utf8, WrongField
+from corpus_cli.core.web import warc
+from corpus_cli.core.web.extracting import UNEXTRACTED, extracted
 
 if TYPE_CHECKING:
     from corpus_cli.core.text.parquet import Parquet
@@ -34,6 +38,8 @@ _READERS: dict[str, Callable[[BinaryIO, Request], Iterator[Records]]] = {
     "objects": json_values.read_objects,
     "table": spreadsheets.read_table,
     "wet": archives.read_wet,
+    "warc": warc.read_warc,
+    "html": html.read_html,
     "tar": webdataset.read_samples,
     "text": plain.read_text,
     "binary": lambda *_: iter([Records([1], [members.BINARY])]),
@@ -54,10 +60,21 @@ class Batch(NamedTuple):
 
 
 class Reader:
-    """One pass over one shard. `skipped` is told the number of each record that is no document, and why."""
+    """One pass over one shard. `skipped` is told the number of each record that is no document, and why.
 
-    def __init__(self, request: Request, skipped: Callable[[int, str], object] = lambda *_: None) -> None:
-        self._request, self._skipped = request, skipped
+    `seen` is shown every record, once its page is extracted.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        skipped: Callable[[int, str], object] = lambda *_: None,
+        seen: Callable[[Records], object] = lambda _: None,
+    ) -> None:
+        if request.settings.extract_html:  # Whether a record is a document shows only once it is extracted.
+            request = dataclasses.replace(request, unquote=None, unread=())
+        self._request, self._skipped, self._seen = request, skipped, seen
+        self._textless: Counter[str] = Counter()
         self._documents = self._blank = self._bad = self._bytes = 0
         self._misfits = 0  # The bad records that another text field may suit.
         self._unit, self._is_part = "record", False
@@ -67,7 +84,8 @@ class Reader:
     @property
     def counts(self) -> Counts:
         records = self._documents + self._blank + self._bad
-        return Counts(records, self._documents, self._blank, self._bad, self._bytes)
+        textless = tuple(sorted(self._textless.items()))
+        return Counts(records, self._documents, self._blank, self._bad, self._bytes, textless)
 
     def read(self, path: Path) -> Iterator[Batch]:
         with path.open("rb") as file:
@@ -90,9 +108,15 @@ class Reader:
         self._unit = "row"
         return self._sift(parquet.records(groups))
 
+    def read_extracted(self, batches: Iterable[Records], decompressed_bytes: int) -> Iterator[Batch]:
+        """Records that an earlier pass has `seen`."""
+        self._bytes = decompressed_bytes
+        return self._admitted(batches)
+
     def _start(self, file: BinaryIO) -> Iterator[Batch]:
-        """The first batch that holds a document, if it comes soon."""
-        return islice(self._sift(islice(self._records(file), MAX_START)), 1)
+        """The first batch that holds a document, if it comes soon. No page is extracted for it."""
+        request = dataclasses.replace(self._request, spared=lambda *_: UNEXTRACTED)
+        return islice(self._admitted(extracted(islice(self._records(file), MAX_START), request)), 1)
 
     def _records(self, file: BinaryIO) -> Iterator[Records]:
         kind = members.kind_of(file, self._request, records_of)
@@ -108,13 +132,17 @@ class Reader:
         if kind in ("parquet", "arrow"):
             yield from self._columnar(kind, file, stream)
             return
+        if request.settings.extract_html and kind == "text" and html.is_html_file(head, request.name):
+            kind = "html"
         read = _READERS[kind]
         if kind == "object" or (kind == "jsonl" and b"\n" not in head.strip()):
             if keys := json_values.wrapping(stream, head, request, by_lines=kind == "jsonl"):
                 kind, read = "object", partial(json_values.read_objects, keys=keys)
             stream = decompressed(file, request.name)[1]
         self._unit = "line" if kind == "jsonl" else "record"
-        yield from read(stream, request)
+        is_plain = kind in ("wet", "warc") or (kind == "text" and not request.settings.separator)
+        batches = read(stream, request)
+        yield from html.as_plain(batches) if request.settings.extract_html and is_plain else batches
         self._bytes = stream.tell()
 
     def _columnar(self, kind: str, file: BinaryIO, stream: BinaryIO) -> Iterator[Records]:
@@ -135,7 +163,12 @@ class Reader:
                 self._bytes = sum(parquet.text_bytes())
 
     def _sift(self, batches: Iterable[Records]) -> Iterator[Batch]:
-        for numbers, texts, fields, utf8 in batches:
+        return self._admitted(extracted(batches, self._request))
+
+    def _admitted(self, batches: Iterable[Records]) -> Iterator[Batch]:
+        for records in batches:
+            self._seen(records)
+            numbers, texts, fields, utf8 = records
             batch = Batch(numbers, cast(list[str], texts), fields, utf8)
             if not all(texts) or any(map(str.isspace, batch.texts)):
                 batch = batch.take([i for i, text in enumerate(texts) if self._admit(numbers[i], text)])
@@ -148,6 +181,11 @@ class Reader:
             raise self._too_many_bad()
 
     def _admit(self, number: int, text: object) -> bool:
+        if isinstance(text, Textless):
+            self._blank += 1
+            self._textless[text.kind] += 1
+            self._skipped(number, text.reason)
+            return False
         if isinstance(text, Bad):
             self._bad += 1
             self._skipped(number, text.reason)

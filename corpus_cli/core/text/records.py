@@ -13,6 +13,7 @@ from corpus_cli.core.settings import ReadSettings, format_size
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 MAX_RECORDS = 8192  # In one batch.
+MAX_PAGE_BYTES = 10 << 20  # Of HTML. Common Crawl cuts pages at half of this.
 EVERY_FIELD = "*"  # As the text field: all the strings of a record, one on each line.
 
 
@@ -26,6 +27,32 @@ class Bad:
 
     def __bool__(self) -> bool:
         return False
+
+
+@dataclass(frozen=True)
+class Textless(Bad):
+    """A sound record that has no text to give, such as an image in a WARC file. It counts as blank, by its `kind`."""
+
+    kind: str = ""
+
+    @staticmethod
+    def of(kind: str) -> "Textless":
+        return Textless(kind, kind=kind)
+
+
+class Page(NamedTuple):
+    """HTML, which stands in for a record's text until that is extracted. `charset` is what its server declared."""
+
+    html: bytes
+    charset: str = ""
+
+
+class Plain(str):
+    """Text that is no HTML, though other records of the same subset are."""
+
+
+def page_of(html: bytes, charset: str = "") -> Page | Textless:
+    return Page(html, charset) if len(html) <= MAX_PAGE_BYTES else Textless.of("too_large")
 
 
 NOT_UTF8 = Bad("not valid UTF-8", "convert the file to UTF-8")
@@ -68,6 +95,7 @@ class Request:
     """What to read, and the name to blame.
 
     `unquote` decodes JSON values for a caller that wants bytes. Where it gives None, they are read as usual.
+    `spared` is asked of each page, by its number and fields, and gives its text if it need not be extracted.
     `unread` numbers, in order, documents that the caller drops. A reader may give any text for them.
     """
 
@@ -78,6 +106,7 @@ class Request:
     unread: Iterable[int] = ()
     origin: Origin | None = None
     reading: str | None = None  # As a manifest has it. With None, the reader looks through a tar first.
+    spared: Callable[[int, Fields], Text] | None = None
 
     def check_size(self, size: float, place: str, other_fix: Words = "") -> None:
         limit = self.settings.max_record_size
@@ -126,7 +155,7 @@ def utf8(data: bytes) -> Text:
         return NOT_UTF8
 
 
-def batched(records: Iterable[tuple[Text, Fields]], request: Request) -> Iterator[Records]:
+def batched(records: Iterable[tuple[Any, Fields]], request: Request) -> Iterator[Records]:
     """Number single records, and gather them by size."""
     first, size = 1, 0
     texts: list[Text] = []
@@ -134,7 +163,7 @@ def batched(records: Iterable[tuple[Text, Fields]], request: Request) -> Iterato
     for text, whole in records:
         texts.append(text)
         fields.append(whole if request.whole else {})
-        size += len(text) if isinstance(text, str) else 0
+        size += len(text) if isinstance(text, str) else len(text.html) if isinstance(text, Page) else 0
         if request.whole:
             size += len(every_string([value for value in whole.values() if value is not text]))
         if size >= CHUNK or len(texts) == MAX_RECORDS:

@@ -123,7 +123,7 @@ class Screen(ShardTask[Hits]):
         items, starts = (read_spill(scratch / name, np.int64) for name in ("items", "starts"))
         shift = 65 - (len(starts) - 1).bit_length()
         with stored_file(shard.root, receipt_path.with_suffix(".hits")) as hits:
-            for batch in (screened := shard.unjudged().documents()):
+            for batch in (screened := shard.held().documents()):
                 runs = shingles_of(words_of(list(map(str.encode, batch.texts))), self.width)
                 found = np.empty(len(batch.texts), np.int64)
                 text_kernels.first_shared(*runs, len(found), known, starts, shift, found)

@@ -64,7 +64,7 @@ class LineHashing(ShardTask[HashedLines]):
 
     def make(self, shard: Shard, receipt_path: Path) -> HashedLines:
         with stored_file(shard.root, receipt_path.with_suffix(self.suffix)) as lines:
-            for batch in (documents := shard.unjudged().documents(unquote=unquote)):
+            for batch in (documents := shard.held().documents(unquote=unquote)):
                 lines.write(self.rows(shard, batch, batch.utf8 or encoded(batch.texts)))
         return HashedLines(documents.counts, lines.stored)
 

@@ -93,7 +93,7 @@ class Signing(ShardTask[SignedShard]):
     def make(self, shard: Shard, receipt_path: Path) -> SignedShard:
         with self._writing(shard, receipt_path) as writers:
             signatures, table, skipped = writers[:3]
-            for batch in (documents := shard.unjudged().documents(unquote=unquote, skipped=skip_writer(skipped))):
+            for batch in (documents := shard.held().documents(unquote=unquote, skipped=skip_writer(skipped))):
                 texts = batch.utf8 or encoded(batch.texts)
                 if self.hashing:
                     writers[3].write(self.hashing.rows(shard, batch, texts))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError, some
+from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.folders.left_out import (
     LeftOut,
     damage,
@@ -25,15 +26,21 @@ from corpus_cli.core.net.refusals import Exhausted
 from corpus_cli.core.net.remote import SourceFile, unique_names
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import DEFAULT_SUBSET, DownloadSettings, ReadSettings, require
+from corpus_cli.core.shards import shards_after
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
 from corpus_cli.core.unfinished import mark_unfinished, unfinished_downloads
+from corpus_cli.core.web import pages
+from corpus_cli.core.web.extractor import require_release
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.download.discarding import Discarding, discarding_of, vouched
 from corpus_cli.stages.download.listing import Listed, list_subset
 from corpus_cli.stages.download.taking import Taken, Wanted, take
-from corpus_cli.stages.runners import HEX, Run, Runner
+from corpus_cli.stages.filter import last_filters
+from corpus_cli.stages.runners import HEX, Run, Runner, others
 
 MAX_FAILURES_SHOWN = 50
 MAX_NOTES_SHOWN = 5  # On what archives hold.
+_RECEIPTS = (".json", ".survey.json", ".lock", ".seen.json", ".seen.lock")
 
 
 class Downloaded(NamedTuple):
@@ -170,10 +177,13 @@ def _download(
     dedup: bool,
     executor: Executor,
     progress: Progress,
+    discarding: Discarding | None,
 ) -> Downloaded:
     """Make the workspace hold the subsets in `order`. Those that have no settings here stay as they are."""
     require(len(set(map(str.lower, order))) == len(order), f"two of {some(order, 20)} differ only in case; rename one")
     last = workspace.last(DownloadManifest)
+    for release in {shard.extractor for shard in workspace.lock.shards if shard.extractor} if workspace.lock else ():
+        require_release(release, "the lock's", "work without the lock and run `corpus pin` again")
     lists = {settings.subset: list_subset(workspace, settings, last, progress) for settings in subsets}
     waiting = unfinished_downloads(workspace.root)
     begun = {name: _storable(listed.settings.sources) for name, listed in lists.items() if _changes(listed, last)}
@@ -183,7 +193,10 @@ def _download(
     wanted = [item for item in plan if isinstance(item, Wanted)]
     sizes = [item.file.size for item in wanted if item.file.size is not None]
     tick = ticker(progress, "download", sum(sizes) if len(sizes) == len(wanted) else None)
-    results = executor.map(partial(take, workspace), wanted, tick)
+    if discarding and wanted:
+        results = discarding.take_all(workspace, wanted, executor, tick)
+    else:
+        results = executor.map(partial(take, workspace), wanted, tick)
     advice = "No manifest was written. Mend what is named, if anything, and run this again: it fetches only these."
     unlisted = [failure for listed in lists.values() for failure in listed.failures]
     _raise_failures([*unlisted, *results], "failed", advice)
@@ -207,6 +220,7 @@ def _download(
     manifest = DownloadManifest(
         settings=reads[DEFAULT_SUBSET] if DEFAULT_SUBSET in order else ReadSettings(),
         dedup=dedup,
+        discard_raw=bool(discarding),
         subsets=[Subset(name, reads[name]) for name in order if name != DEFAULT_SUBSET],
         shards=[_counted(taken, item, totals) if isinstance(item, Wanted) else item for item in plan],
     )
@@ -224,6 +238,8 @@ def download(
     settings: DownloadSettings = DownloadSettings(),
     executor: Executor = SERIAL,
     progress: Progress = silent,
+    *,
+    filters: Filters | None = None,
 ) -> Downloaded:
     """Fetch and verify the shards of one subset, in place of those that it had. Other subsets stay as they are.
 
@@ -234,7 +250,10 @@ def download(
         settings: The sources, how they are read, and the subset. With no sources and no subset, it takes every
             subset of the lock, or else of the last download, again.
         executor: Runs the transfers: `Threads()` or `Ray(...)`. By default they run in the caller, one at a time.
+            With `discard_raw` it also extracts and filters, so give it `Processes()`.
         progress: Is called with each `Step`, and with sentences for the user.
+        filters: With `discard_raw`, what decides which texts stay: those that `filter` is to be given. By default,
+            the last ones.
 
     Returns:
         The `manifest`, and `bytes_fetched` over the network.
@@ -246,7 +265,8 @@ def download(
             rest = (replace(settings, sources=(), subset=name, read=read) for name, read in known.items())
             subsets += [one for one in rest if one.subset not in named]
         order = list(dict.fromkeys([*known, *(one.subset for one in subsets)]))
-        done = _download(workspace, order, subsets, settings.dedup, executor, progress)
+        discarding = discarding_of(workspace, settings.discard_raw, filters or last_filters(workspace))
+        done = _download(workspace, order, subsets, settings.dedup, executor, progress, discarding)
         if not settings.sources and settings.subset == DEFAULT_SUBSET:
             mark_unfinished(workspace.root, {})
         return done
@@ -265,7 +285,7 @@ def clear_subset(workspace: Workspace, subset: str) -> Downloaded:
             last.check_subset(subset)
         order = [name for name in last.reads if name != subset]
         require(order, f"{subset} is the only subset; to start over, delete {workspace.root}")
-        done = _download(workspace, order, [], last.dedup, SERIAL, silent)
+        done = _download(workspace, order, [], last.dedup, SERIAL, silent, discarding_of(workspace, None, Filters()))
         mark_unfinished(workspace.root, waiting)
         return done
 
@@ -273,23 +293,28 @@ def clear_subset(workspace: Workspace, subset: str) -> Downloaded:
 def _build(run: Run) -> Downloaded:
     """A recipe names every subset, so those that it leaves out go."""
     default, named = run.recipe.download, list(run.recipe.subsets)
+    discarding = discarding_of(run.workspace, default.discard_raw, filters := run.recipe.filter or Filters())
+    executor = run.computing if discarding else run.transfers
     if not default.sources and not named:
-        return download(run.workspace, default, run.transfers, run.progress)
+        return download(run.workspace, default, executor, run.progress, filters=filters)
     subsets = [default] * bool(default.sources) + named
     order = [settings.subset for settings in subsets]
     require(len(set(order)) == len(order), "the recipe names a subset twice; keep one")
-    done = _download(run.workspace, order, subsets, default.dedup, run.transfers, run.progress)
+    done = _download(run.workspace, order, subsets, default.dedup, executor, run.progress, discarding)
     mark_unfinished(run.workspace.root, {})
     return done
 
 
 def _unused(chain: Chain) -> set[Path]:
     named: set[Path] = set()
-    for shard in chain.held(DownloadManifest).shards:
+    download = chain.held(DownloadManifest)
+    for shard in download.shards:
         path = chain.root / shard.path
         named |= {path, path.resolve(), Path(shard.source)}
-        named |= {path.parent / ".receipts" / f"{path.name}{suffix}" for suffix in (".json", ".survey.json", ".lock")}
-    return set((chain.root / "raw").rglob(f"{HEX * 12}-*")) - named
+        named |= {path.parent / ".receipts" / f"{path.name}{suffix}" for suffix in _RECEIPTS}
+    shards = [shard for shard in shards_after(chain, [download], overridden=False) if shard.raw.extractor]
+    stores = others(chain.root / "pages", f"{HEX * 24}.*", {pages.receipt_path(shard).stem for shard in shards})
+    return {*(chain.root / "raw").rglob(f"{HEX * 12}-*"), *stores} - named
 
 
-RUNNER = Runner(settings=lambda recipe: recipe.default_read, build=_build, unused=_unused)
+RUNNER = Runner(settings=lambda recipe: recipe.default_read, build=_build, unused=_unused, vouched=vouched)

@@ -13,7 +13,7 @@ from corpus_cli.core.folders import archives, contents, doubts, members, webdata
 from corpus_cli.core.folders.left_out import LeftOut
 from corpus_cli.core.origin import AS_FOLDER, AS_SAMPLES, AS_TEXT, DOCUMENT
 from corpus_cli.core.receipts import cached
-from corpus_cli.core.text.detect import detect
+from corpus_cli.core.text.detect import detect, is_warc
 from corpus_cli.core.text.documents import records_of
 from corpus_cli.core.text.records import Request
 
@@ -25,6 +25,7 @@ class Survey(Struct, frozen=True):
     left_out: list[LeftOut] = []
     key: str = ""
     notes: list[str] = []
+    has_warc: bool = False
 
 
 def _survey_archive(file: BinaryIO, head: bytes, request: Request, key: str) -> Survey:
@@ -35,7 +36,7 @@ def _survey_archive(file: BinaryIO, head: bytes, request: Request, key: str) -> 
             path = "*." + path.rpartition("/")[2].partition(".")[2]
         rows[path, reason] += 1
 
-    is_folder = archives.is_folder(file, head, request, leave_out)
+    is_folder, has_warc = archives.is_folder(file, head, request, leave_out), False
     if is_folder and request.reading in (None, AS_FOLDER):
         files, doubtful, seen = [], [], 0
         for role, path, content in archives.files_in(file, request, leave_out):
@@ -46,15 +47,19 @@ def _survey_archive(file: BinaryIO, head: bytes, request: Request, key: str) -> 
         if not files:
             raise CorpusError("it holds no data files", "check it, and any --include or --exclude", file=request.name)
         reading, notes = AS_FOLDER, doubts.notes(request.name, files, doubtful, request.settings)
+        has_warc = any(contents.suffix_of(path) == "warc" for _, path in files)
     else:
         reading, notes = AS_SAMPLES if request.settings.include or request.settings.exclude else "", []
-    return Survey(reading, [LeftOut(request.name, *row, count) for row, count in sorted(rows.items())], key, notes)
+    left_out = [LeftOut(request.name, *row, count) for row, count in sorted(rows.items())]
+    return Survey(reading, left_out, key, notes, has_warc)
 
 
 def survey(path: Path, sha256: str, request: Request) -> Survey:
     """`reading` is empty wherever the file gives the same texts as when it is named directly."""
     with path.open("rb") as file:
         head = contents.head_of(file) or b""
+        if is_warc(head):
+            return Survey(has_warc=True)
         if request.origin and request.origin.role == DOCUMENT:
             with suppress(CorpusError):  # What cannot be read directly has no other texts to be confused with.
                 is_data = detect(head, request.name, request.settings.separator) != "text"

@@ -20,10 +20,13 @@ from corpus_cli.core.net.urls import is_http, is_redacted
 from corpus_cli.core.origin import SHARD
 from corpus_cli.core.receipts import cached
 from corpus_cli.core.settings import DownloadSettings
+from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import advance
 from corpus_cli.core.text.detect import refuse_stand_in
 from corpus_cli.core.text.documents import check_start
 from corpus_cli.core.text.records import Request, WrongField
+from corpus_cli.core.web import pages
+from corpus_cli.core.web.extractor import release_of
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download.surveying import Survey, survey
 
@@ -104,6 +107,18 @@ def _take_remote(
         return receipt.sha256
 
 
+def put_back(shard: Shard, file: SourceFile, settings: DownloadSettings, received: Callable[[int], None]) -> None:
+    """See that a raw file which may have been let go is there, with the bytes that it had."""
+    file, destination = replace(file, sha256=shard.raw.sha256), shard.root / shard.raw.path
+    try:
+        if file.is_local:
+            _take_local(file, destination)
+        elif sha256_of(destination) != file.sha256:
+            _take_remote(file, destination, replace(settings, refresh=False), received)
+    except CorpusError as error:
+        raise CorpusError(("it is needed again, and ", error.problem), error.fix, file=file.source) from None
+
+
 def _check_field(path: Path, wanted: Wanted, reading: str) -> None:
     """A wrong text field would fail every shard, so it stops the download. Other faults wait for the first reader."""
     if wanted.file.is_document:
@@ -152,5 +167,10 @@ def take(workspace: Workspace, wanted: Wanted) -> Taken | str:
     size = destination.stat().st_size
     advance(0 if fetched or file.members else size)
     path = workspace.relative(destination)
-    shard = RawShard(name, file.source, path, sha256, size, file.origin, reading, subset=settings.subset)
+    extractor = release_of(settings.read.extractor) if found.has_warc or settings.read.extract_html else ""
+    shard = RawShard(
+        name, file.source, path, sha256, size, file.origin, reading, extractor=extractor, subset=settings.subset
+    )
+    if extractor:
+        pages.drop_if_damaged(Shard(workspace.root, shard, settings.read))
     return Taken(shard, fetched, left_out + found.left_out, found.notes)

@@ -6,7 +6,7 @@ The steps import pyarrow and their models, so they are imported only once there 
 from pathlib import Path
 from typing import NamedTuple
 
-from corpus_cli.core.chain import Chain
+from corpus_cli.core.chain import CURRENT, Chain
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.filter_settings import Filters, FilterSettings
 from corpus_cli.core.manifest import DownloadManifest, FilterManifest
@@ -89,8 +89,11 @@ def _build(run: Run) -> Filtered | None:
 
 def _unused(chain: Chain) -> list[Path]:
     stems = set()
+    if chain.held(DownloadManifest).discard_raw and chain.states[FilterManifest] != CURRENT:
+        return []  # What the last download kept of its shards is in no manifest yet.
     if last := chain.last(FilterManifest):
         stems = {Path(shard.measures.path).stem for shard in last.shards}
+        stems |= {Path(shard.kept.path).stem for shard in last.shards if shard.kept}
         stems |= {sha256[:24] for steps in last.steps.each for sha256 in steps.block_urls}
     return others(chain.root / "filter", f"{HEX * 24}.*", stems)
 

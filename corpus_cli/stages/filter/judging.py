@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from corpus_cli.core import block_lists
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import Stored
 from corpus_cli.core.net.urls import public
@@ -21,7 +22,6 @@ from corpus_cli.core.query.sql import Evaluator, evaluator
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import stored_file
 from corpus_cli.core.tasks import advance
-from corpus_cli.stages.filter import urls
 from corpus_cli.stages.filter.rules.table import Rule
 from corpus_cli.stages.filter.steps import Judging
 from corpus_cli.stages.filter.tombstones import cell, one_line
@@ -45,10 +45,6 @@ class Verdicts(NamedTuple):
     tally: Counter[str]  # For advice: documents `without_url`, `long` ones that met the rules, and `foreign` long ones.
 
 
-def index_path(root: Path, sha256: str) -> Path:
-    return root / "filter" / "block-lists" / f"{sha256[:24]}.{urls.VERSION}.index"
-
-
 def _number(value: float) -> str:
     return str(int(value)) if float(value).is_integer() else repr(value)
 
@@ -61,7 +57,7 @@ def _by_rule(table: pa.Table, rule: Rule) -> Refusal:
 
 def _by_list(table: pa.Table, index: Path, number: int) -> Refusal:
     found = table["url"].to_pylist()
-    lines = urls.open_block_list(index).lines(found)
+    lines = block_lists.open_block_list(index).lines(found)
     limit = f"list {number} line {{}}".format
     return Refusal(lines > 0, lambda at: [("blocked_url", cell(public(found[i])), limit(lines[i])) for i in at])
 
@@ -112,7 +108,7 @@ class Judge:
 
     def _before_rules(self, table: pa.Table, root: Path) -> Iterator[Refusal]:
         for number, block_list in enumerate(self.judging.block_lists, 1):
-            yield _by_list(table, index_path(root, block_list.sha256), number)
+            yield _by_list(table, block_lists.index_path(root, block_list.sha256), number)
         if self.judging.languages:
             yield _by_language(table, self.judging.languages)
         if self.judging.language_score:

@@ -223,7 +223,7 @@ class Measure(ShardTask[MeasuredShard]):
         reading = self.reading(shard)
         with tempfile.TemporaryFile() as scratch:
             spool = Spool(scratch, shard.read.text_field)
-            if batch := next(iter(shard.documents(whole=True)), None):
+            if batch := shard.first_documents():
                 measures, fields, *_ = measure_batch(replace(reading, classifiers=()), shard, batch)
                 for classifier in reading.classifiers:
                     _add(measures, dict(zip(classifier.columns, (np.zeros(1), [""]))), "a classifier")

@@ -1,29 +1,34 @@
 """One run of the filter: check the steps, measure, judge, and publish."""
 
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
+from corpus_cli.core import block_lists
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import read_range, sha256_of
 from corpus_cli.core.filter_settings import Filters, FilterSettings, SubsetFilter
-from corpus_cli.core.manifest import DownloadManifest, FilteredShard, FilterManifest, Slice, Stored
+from corpus_cli.core.manifest import DownloadManifest, FilteredShard, FilterManifest, Restored, Slice, Stored
 from corpus_cli.core.query import view
 from corpus_cli.core.query.columns import SHADOWED
 from corpus_cli.core.query.sql import Expression, evaluator
 from corpus_cli.core.receipts import cached
+from corpus_cli.core.settings import format_size
 from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tables import StoredWriter, changed, stored_file, write_skipped
-from corpus_cli.core.tasks import SERIAL, Executor, Progress, ticker
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.filter import urls
-from corpus_cli.stages.filter.judging import Judge, Verdicts, index_path
-from corpus_cli.stages.filter.measuring import Measure
+from corpus_cli.stages.download.discarding import Condense, fetch_again
+from corpus_cli.stages.filter.judging import Judge, Verdicts
+from corpus_cli.stages.filter.keeping import Held, Keeper
+from corpus_cli.stages.filter.measuring import Measure, MeasuredShard
 from corpus_cli.stages.filter.steps import Steps, steps_of
 from corpus_cli.stages.filter.tombstones import HEADER
 from corpus_cli.stages.shard_tasks import run_on_shards
@@ -50,10 +55,12 @@ def check_columns(
     """
     if all(measure.receipt_path(shard).exists() for shard in shards):
         return  # There is no long work.
-    sampled = []
+    sampled: list[Shard] = []
     for subset in dict.fromkeys(shard.raw.subset for shard in shards):
         its = [shard for shard in shards if shard.raw.subset == subset]
         sampled += its[:: -(-len(its) // MAX_SAMPLED_SHARDS)]
+    if any(shard.is_let_go for shard in sampled):
+        return
     schema = view.with_columns(view.unified(map(measure.sample_schema, sampled)), given or {})
     for expression in expressions:
         try:
@@ -67,19 +74,26 @@ def check_columns(
 
 def _index_block_lists(root: Path, steps: list[Steps]) -> None:
     for block_list in {each for one in steps for each in one.judging.block_lists}:
-        path = index_path(root, block_list.sha256)
+        path = block_lists.index_path(root, block_list.sha256)
         make = partial(_index, root, path, block_list)
         cached(path.with_suffix(".json"), Stored, make, lambda index: index.is_intact(root))
 
 
-def _index(root: Path, path: Path, block_list: urls.BlockListFile) -> Stored:
-    urls.index_block_list(block_list.path, path, block_list.sha256)
+def _index(root: Path, path: Path, block_list: block_lists.BlockListFile) -> Stored:
+    block_lists.index_block_list(block_list.path, path, block_list.sha256)
     return Stored(str(path.relative_to(root)), str(sha256_of(path)))
 
 
-def _judge(judges: dict[str, Judge], folder: Path, task: tuple[int, Shard]) -> Verdicts:
-    index, shard = task
-    return judges[shard.raw.subset](shard, folder / f"filtered-{index}")
+def _judge(
+    judges: dict[str, Judge], keeper: Keeper, folder: Path, task: tuple[int, Shard, MeasuredShard | Held]
+) -> tuple[MeasuredShard, Stored | None, Verdicts]:
+    """The shard's measures, what is kept of it if it was let go, and its verdicts."""
+    index, shard, made = task
+    judge, scratch = judges[shard.raw.subset], folder / f"filtered-{index}"
+    if isinstance(made, Held):
+        held, verdicts = keeper.judge(fetch_again, shard, made, judge, scratch)
+        return held.measured, held.kept, verdicts
+    return made, None, judge(replace(shard, counts=made.counts, edits=made.edits, measures=made.measures), scratch)
 
 
 def _append(table: StoredWriter, root: Path, rows: Stored) -> Slice:
@@ -112,36 +126,76 @@ def _advise(subset: str, steps: Steps, schema: pa.Schema, tally: Counter[str], p
             progress(f"In --where, {name} is not the records' field {other.removeprefix(SHADOWED)}. That is {other}.")
 
 
+def _steps(workspace: Workspace, filters: Filters, subsets: Iterable[str]) -> tuple[dict[str, Steps], Filters, Filters]:
+    """Each subset's steps; the filters with their places pinned; and the subsets' steps with hashes for places."""
+    described = {settings: steps_of(settings) for settings in {*filters.each, *map(filters.of, subsets)}}
+    steps = {subset: described[filters.of(subset)] for subset in subsets}
+    hashed = Filters(subsets=tuple(SubsetFilter(subset, its.hashed) for subset, its in steps.items()))
+    if workspace.lock:  # Before any of the code that it names runs.
+        workspace.lock.check_steps(hashed)
+    _index_block_lists(workspace.root, list(steps.values()))
+    return steps, filters.mapped(lambda settings: described[settings].pinned), hashed
+
+
+def _keeper(steps: dict[str, Steps], restored: Iterable[Restored] = ()) -> Keeper:
+    records = defaultdict(list)
+    for entry in restored:
+        records[entry.shard].append(entry.record)
+    measure = Measure({subset: its.reading for subset, its in steps.items()})
+    return Keeper(measure, {subset: its.judging for subset, its in steps.items()}, dict(records))
+
+
+def _able(executor: Executor, measure: Measure) -> Executor:
+    uses_gpu = any(classifier.uses_gpu for reading in measure.readings.values() for classifier in reading.classifiers)
+    return SERIAL if uses_gpu and hasattr(executor, "forks") else executor
+
+
+def early_filter(
+    workspace: Workspace, filters: Filters, subsets: list[str], executor: Executor
+) -> tuple[Condense, Executor]:
+    """What a download under --discard-raw does with each shard, and the executor that can do it."""
+    keeper = _keeper(_steps(workspace, filters, subsets)[0])
+    keeper.measure.preload()
+    return keeper.condense, _able(executor, keeper.measure)
+
+
+def _measure(
+    workspace: Workspace, keeper: Keeper, shards: list[Shard], executor: Executor, progress: Progress
+) -> tuple[list[Any], int]:
+    """Each shard's `MeasuredShard`, or its `Held` if it is let go; and how many had to be read."""
+    staying, going = ([shard for shard in shards if shard.discards_raw == goes] for goes in (False, True))
+    lacking = [shard for shard in going if not keeper.receipt_path(shard).exists()]
+    if lacking or not all(keeper.measure.receipt_path(shard).exists() for shard in staying):
+        workspace.begin(FilterManifest)
+        keeper.measure.preload()
+    if sizes := [shard.raw.raw_bytes for shard in lacking if shard.is_let_go]:
+        progress(f"These steps need text that was let go: fetching {len(sizes):,} shards ({format_size(sum(sizes))}).")
+    executor = _able(executor, keeper.measure)
+    measured, made = run_on_shards(keeper.measure, staying, executor, progress) if staying else ([], 0)
+    tick = ticker(progress, "measure", sum(shard.raw.raw_bytes for shard in going)) if going else silent
+    held = executor.map(partial(keeper.hold, fetch_again), going, tick)
+    results = iter(measured), (receipt for receipt, _ in held)
+    return [next(results[shard.discards_raw]) for shard in shards], made + sum(is_new for _, is_new in held)
+
+
 def run_filters(
     workspace: Workspace, chain: Chain, filters: Filters, executor: Executor, progress: Progress
 ) -> tuple[FilterManifest, int]:
     """The manifest, and how many shards had to be measured."""
-    root, shards, download = workspace.root, current_shards(chain, FilterManifest), chain.held(DownloadManifest)
+    root, download = workspace.root, chain.held(DownloadManifest)
     for gone in [entry.subset for entry in filters.subsets if entry.subset not in download.reads]:
         filters = filters.for_subset(gone, None)
-    filters = filters if filters.each else Filters(FilterSettings())
-    described = {settings: steps_of(settings) for settings in {*filters.each, *map(filters.of, download.reads)}}
-    steps = {subset: described[filters.of(subset)] for subset in download.reads}
-    hashed = Filters(subsets=tuple(SubsetFilter(subset, its.hashed) for subset, its in steps.items()))
-    if workspace.lock:  # Before any of the code that it names runs.
-        workspace.lock.check_steps(hashed)
-
-    measure = Measure({subset: its.reading for subset, its in steps.items()})
+    steps, pinned, hashed = _steps(workspace, filters if filters.each else Filters(FilterSettings()), download.reads)
+    keeper = _keeper(steps, chain.overridden("restored") if download.discard_raw else ())
+    shards = list(map(keeper.with_lists, current_shards(chain, FilterManifest)))
     # Subsets with the same steps share their columns, so one condition may name a field that only some of them have.
     groups = {its: [i for i, shard in enumerate(shards) if steps[shard.raw.subset] is its] for its in steps.values()}
     for its, members in groups.items():
         if its.judging.condition:
-            check_columns([its.judging.condition], [shards[i] for i in members], measure)
-    _index_block_lists(root, list(groups))
-    if not all(measure.receipt_path(shard).exists() for shard in shards):
-        workspace.begin(FilterManifest)
-        measure.preload()
-    uses_gpu = any(classifier.uses_gpu for its in groups for classifier in its.reading.classifiers)
-    measured, made = run_on_shards(
-        measure, shards, SERIAL if uses_gpu and hasattr(executor, "forks") else executor, progress
-    )
+            check_columns([its.judging.condition], [shards[i] for i in members], keeper.measure)
+    made, count = _measure(workspace, keeper, shards, executor, progress)
 
-    shards = [replace(shard, counts=m.counts, edits=m.edits, measures=m.measures) for shard, m in zip(shards, measured)]
+    measured = [one.measured if isinstance(one, Held) else one for one in made]
     schemas = {
         its: view.stored_schema(root / measured[i].measures.path for i in members) for its, members in groups.items()
     }
@@ -151,8 +205,11 @@ def run_filters(
     workspace.begin(FilterManifest)
     judges = {subset: Judge(its.judging, schemas[its]) for subset, its in steps.items()}
     tick = ticker(progress, "judge", sum(m.counts.documents for m in measured), "documents")
+    executor = _able(executor, keeper.measure) if download.discard_raw else executor
     try:
-        verdicts = executor.map(partial(_judge, judges, workspace.scratch), list(enumerate(shards)), tick)
+        tasks = list(zip(range(len(shards)), shards, made))
+        results = executor.map(partial(_judge, judges, keeper, workspace.scratch), tasks, tick)
+        measured, verdicts = [m for m, _, _ in results], [judged for _, _, judged in results]
         # Both tables take their names only once the lock, if there is one, has accepted the manifest.
         with (
             stored_file(root, workspace.filtered) as table,
@@ -163,12 +220,13 @@ def run_filters(
                 FilteredShard(
                     *(shard.raw.name, shard.raw.source, m.counts, m.edited),
                     *(judged.reasons, _append(table, root, judged.rows), m.measures, m.edits),
+                    *(shard.block_lists, kept),
                 )
-                for shard, m, judged in zip(shards, measured, verdicts)
+                for shard, (m, kept, judged) in zip(shards, results)
             ]
             manifest = FilterManifest(
                 parent=download.sha256,
-                settings=filters.mapped(lambda settings: described[settings].pinned),
+                settings=pinned,
                 steps=hashed,
                 tombstones=table.stored,
                 skipped=skipped,
@@ -182,4 +240,4 @@ def run_filters(
             (judged.tally for shard, judged in zip(shards, verdicts) if shard.raw.subset == subset), Counter[str]()
         )
         _advise(subset * (len(steps) > 1), its, schemas[its], tally, progress)
-    return workspace.publish(manifest), made
+    return workspace.publish(manifest), count

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from corpus_cli.core.block_lists import BlockListFile, describe_block_list
 from corpus_cli.core.errors import Flag, UsageError
 from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.query.sql import Expression, parse
@@ -14,7 +15,6 @@ from corpus_cli.stages.filter import pii
 from corpus_cli.stages.filter.classifiers import Classifier, describe_classifier
 from corpus_cli.stages.filter.language import LanguageModel, describe_language_model
 from corpus_cli.stages.filter.rules.table import Measuring, Rule, choose
-from corpus_cli.stages.filter.urls import BlockListFile, describe_block_list
 from corpus_cli.stages.filter.user_code import UserFunction, describe_function
 
 ANY_LANGUAGE = "any"

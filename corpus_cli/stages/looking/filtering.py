@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from corpus_cli.core import block_lists
 from corpus_cli.core.files import sha256_of
 from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.manifest import FilterManifest
@@ -19,7 +20,7 @@ from corpus_cli.core.query import view
 from corpus_cli.core.query.sql import parse
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.text import utf8
-from corpus_cli.stages.filter import pii, urls
+from corpus_cli.stages.filter import pii
 from corpus_cli.stages.filter.judging import Judge
 from corpus_cli.stages.filter.measuring import measure_batch
 from corpus_cli.stages.filter.rules.measure import cuts
@@ -38,7 +39,7 @@ def _judging(steps: FilterSettings) -> Judging:
     """From a manifest's hashed steps, so that the lists and models that they name need not be there."""
     (rules, measuring), least = _chosen(steps), steps.limits().get("language_score")
     return Judging(
-        tuple(urls.BlockListFile("", sha256) for sha256 in steps.block_urls),
+        tuple(block_lists.BlockListFile("", sha256) for sha256 in steps.block_urls),
         steps.language,
         None if least is None else Rule("language_score", "language", "language_score", "<", least),
         rules,
@@ -57,7 +58,7 @@ def _entry(manifest: FilterManifest, subset: str, limit: str) -> str | None:
     """What a block list says at "list N line M", if the file is still as it was."""
     _, number, _, line = limit.split()
     path, sha256 = (filters.of(subset).block_urls[int(number) - 1] for filters in (manifest.settings, manifest.steps))
-    return urls.entry(path, int(line)) if sha256_of(Path(path)) == sha256 else None
+    return block_lists.entry(path, int(line)) if sha256_of(Path(path)) == sha256 else None
 
 
 def _number(cell: str) -> float:

@@ -20,6 +20,7 @@ from corpus_cli.stages.looking.selection import (
     among,
     joined,
     removals,
+    require_removed_text,
     select,
     shards_of,
     signing_of,
@@ -188,6 +189,8 @@ def find(
     require(bool(patterns) or not ignore_case, (Flag("ignore_case"), " goes with --text or --regex; in SQL, use ILIKE"))
     chain = workspace.chain()
     shards, selection = shards_of(chain, subset), None
+    if removed and patterns:
+        require_removed_text(shards)
     if where is not None:
         from corpus_cli.core.query.sql import parse
 

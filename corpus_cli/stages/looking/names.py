@@ -39,7 +39,7 @@ def _holders(column: str, wanted: set[str], shard: Shard) -> list[tuple[str, int
     import pyarrow as pa
 
     from corpus_cli.core.query import view
-    from corpus_cli.core.query.measures import url_of
+    from corpus_cli.core.query.hosts import url_of
     from corpus_cli.stages.looking.selection import check_measures
 
     found: list[tuple[str, int]] = []

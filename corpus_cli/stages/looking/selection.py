@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from corpus_cli.core.chain import Chain
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest
 from corpus_cli.core.receipts import read_receipt
 from corpus_cli.core.shards import Shard, current_shards
@@ -36,6 +37,14 @@ def shards_of(chain: Chain, subset: str | None) -> list[Shard]:
     shards = current_shards(chain)
     chain.held(DownloadManifest).check_subset(subset)
     return [shard for shard in shards if subset in (None, shard.raw.subset)]
+
+
+def require_removed_text(shards: list[Shard]) -> None:
+    if any(shard.kept for shard in shards):
+        raise CorpusError(
+            "the text of the documents that the filter removed was let go by --discard-raw",
+            "ask by their fields and measures, or fetch the shards again with `corpus download --keep-raw`",
+        )
 
 
 def check_measures(shard: Shard) -> None:
@@ -64,7 +73,7 @@ def signing_of(chain: Chain) -> "Signing | None":
 
 def all_records(shard: Shard, signing: "Signing | None") -> np.ndarray:
     """The record of every document, removed or not. The shard is read only if no stage has listed them."""
-    if signing:
+    if signing and not shard.kept:  # Only the documents that it holds were signed.
         from corpus_cli.stages.dedup.signatures import DOCUMENT, SignedShard
 
         path = signing.receipt_path(shard.uncut())
@@ -167,5 +176,7 @@ def select(
     shards = with_measures(workspace, shards, executor, progress)
     schema = view.with_columns(stored(shards, view.stored_schema), given | {"bytes": pa.int64()})
     names = ["bytes", *(name for expression in expressions.values() for name in expression.columns(schema).names)]
+    if removed and not {"text", *(shard.read.text_field for shard in shards)}.isdisjoint(names):
+        require_removed_text(shards)
     needed = pa.schema([schema.field(name) for name in dict.fromkeys(names)])
     return shards, Selection(removed, expressions.get("where"), needed)

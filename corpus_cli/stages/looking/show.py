@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from corpus_cli.core.chat.conversation import Conversation, as_field
+from corpus_cli.core.chat.conversation import Conversation, as_field, with_text
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.kept import ABSENT
 from corpus_cli.core.manifest import FilterManifest
-from corpus_cli.core.passes import Documents, with_cuts, with_text
+from corpus_cli.core.passes import Documents, with_cuts
 from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tasks import SERIAL, Executor
 from corpus_cli.core.workspace import Workspace
@@ -54,9 +55,16 @@ def show(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Sh
     shard, record = locate(shards := current_shards(chain), document, executor)
     original, filtered = _original(shard, record), chain.last(FilterManifest)
     measures, [first], verdict = measures_of(shard.uncut(), original), original.texts, verdict_of(shard, record)
+    if shard.kept and first == ABSENT:
+        raise CorpusError(
+            f"{verdict.document} was removed as {verdict.reason}, and its text was let go by --discard-raw",
+            f"`corpus explain` has the verdict. To read it, download {verdict.source} into another --dir",
+        )
     text = next(texts_of(shard.uncut(), {record}))[1] if measures["edited"] else first
     cuts, masked = (
-        edits_of(filtered.steps.of(shard.raw.subset), shard, original, text, measures) if filtered else ([], [])
+        edits_of(filtered.steps.of(shard.raw.subset), shard, original, text, measures)
+        if filtered and not shard.kept  # What is kept of a discarded shard is already edited.
+        else ([], [])
     )
     cuts += lines_cut(shards, shard, record, text)
     if (rest := with_cuts(shard, Documents([record], [text])).texts[0]) != text:
@@ -74,6 +82,6 @@ def show(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Sh
         measures=measures,
         cuts=cuts,
         masked=masked,
-        original=str(first) if measures["edited"] else None,
+        original=str(first) if measures["edited"] and not shard.kept else None,
         messages=text.messages if isinstance(text, Conversation) else None,
     )

@@ -55,6 +55,10 @@ class BlockListFile:
     sha256: str
 
 
+def index_path(root: Path, sha256: str) -> Path:
+    return root / "filter" / "block-lists" / f"{sha256[:24]}.{VERSION}.index"
+
+
 def describe_block_list(path: str | Path) -> BlockListFile:
     """Find and hash a list. Its lines are checked when it is indexed."""
     path = Path(os.path.abspath(os.path.expanduser(path)))

@@ -1,0 +1,1 @@
+"""From WARC files and HTML to the main text of each page."""

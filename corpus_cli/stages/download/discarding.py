@@ -1,0 +1,134 @@
+"""--discard-raw: each shard is fetched, condensed and let go in one task, so few raw files are on disk at once."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from corpus_cli.core.chain import Chain
+from corpus_cli.core.files import fingerprint, locked, write_bytes
+from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.folders.left_out import LeftOut
+from corpus_cli.core.manifest import DownloadManifest, FilterManifest, RawShard, Vouched
+from corpus_cli.core.net.fetch import Receipt, receipt_path
+from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.remote import SourceFile
+from corpus_cli.core.net.urls import is_http
+from corpus_cli.core.receipts import read_receipt, write_receipt
+from corpus_cli.core.settings import DownloadSettings, require
+from corpus_cli.core.shards import Shard, shards_after
+from corpus_cli.core.tasks import Executor, Tick, advance, advancing, silent
+from corpus_cli.core.web import pages
+from corpus_cli.core.web.extractor import release_of
+from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.download.taking import Taken, Wanted, put_back, take
+
+MARKER = "discard-raw"  # An interrupted download has no manifest, and must still go on as it began.
+Fetch = Callable[[Shard], object]  # Puts the raw file in its place, if it is not there.
+Condense = Callable[[Fetch, Shard], object]  # Stores what stands in for a shard, and deletes its raw file.
+
+
+class _Seen(Struct, frozen=True):
+    """What was learnt of a remote file while it was here."""
+
+    key: str
+    shard: RawShard
+    left_out: list[LeftOut]
+
+
+def keep_pages(fetch: Fetch, shard: Shard) -> None:
+    """With no filter, every page is kept. A shard that has no pages is itself what is kept."""
+    if not pages.intact_pages(shard):
+        fetch(shard)
+    if shard.raw.extractor:
+        pages.extract(shard)
+        (shard.root / shard.raw.path).unlink(missing_ok=True)
+
+
+def fetch_again(shard: Shard) -> None:
+    """For a stage after the download, which has only the manifest to go by."""
+    put_back(shard, SourceFile(shard.raw.source, origin=shard.raw.origin), DownloadSettings(), silent)
+
+
+def _recalled(path: Path, key: str, wanted: Wanted, destination: Path) -> Taken | None:
+    file, settings = wanted.file, wanted.settings
+    seen = read_receipt(path, _Seen)
+    if not seen or seen.key != key or file.sha256 not in (None, seen.shard.sha256):
+        return None
+    if settings.refresh and not (file.sha256 or file.git_oid) and is_http(file.url):
+        file = describe(file, settings.network)
+    receipt = read_receipt(receipt_path(destination), Receipt)
+    is_unproven = settings.refresh and not (file.validator or file.sha256 or file.git_oid)
+    if is_unproven or (file.validator and file.validator != (receipt and receipt.validator)):
+        return None
+    advance(seen.shard.raw_bytes)
+    extractor = seen.shard.extractor and release_of(settings.read.extractor)
+    return Taken(
+        replace(seen.shard, name=wanted.name, subset=settings.subset, extractor=extractor), 0, seen.left_out, []
+    )
+
+
+def take_and_let_go(workspace: Workspace, condense: Condense, wanted: Wanted) -> Taken | str:
+    file, settings, fetched = wanted.file, wanted.settings, []
+    destination = workspace.raw / file.stored_name
+    path = receipt_path(destination).with_suffix(".seen.json")
+    key = fingerprint(file.source, settings.read, file.origin, file.reading)
+    with locked(path.with_suffix(".lock")):  # Two subsets may name one file.
+        if not (taken := None if file.is_local else _recalled(path, key, wanted, destination)):
+            if isinstance(result := take(workspace, wanted), str):
+                return result
+            taken = result
+        shard = Shard(workspace.root, taken.shard, settings.read, discards_raw=taken.shard.can_be_discarded)
+        if shard.discards_raw:
+            write_receipt(path, _Seen(key, taken.shard, taken.left_out))
+            with advancing(silent):
+                condense(lambda shard: put_back(shard, file, settings, fetched.append), shard)
+    return taken._replace(fetched=taken.fetched + sum(fetched))
+
+
+class Discarding(NamedTuple):
+    filters: Filters
+
+    def take_all(self, workspace: Workspace, wanted: list[Wanted], executor: Executor, tick: Tick) -> list[Taken | str]:
+        shared = next(filter(None, (item.settings.cache_dir for item in wanted)), None)
+        require(not shared, "--cache-dir keeps every raw shard, and --discard-raw lets them go; choose one")
+        condense: Condense = keep_pages
+        if self.filters.each:
+            from corpus_cli.stages.filter.running import early_filter
+
+            subsets = list(dict.fromkeys(item.settings.subset for item in wanted))
+            condense, executor = early_filter(workspace, self.filters, subsets, executor)
+        return executor.map(partial(take_and_let_go, workspace, condense), wanted, tick)
+
+
+def is_discarding(workspace: Workspace, asked: bool | None) -> bool:
+    if asked is not None:
+        return asked
+    is_new = not (workspace.manifests / "download.json").exists()
+    return (workspace.manifests / MARKER).exists() or bool(is_new and workspace.lock and workspace.lock.discard_raw)
+
+
+def discarding_of(workspace: Workspace, asked: bool | None, filters: Filters) -> Discarding | None:
+    """None if raw shards stay. The choice is remembered."""
+    if not is_discarding(workspace, asked):
+        (workspace.manifests / MARKER).unlink(missing_ok=True)
+        return None
+    write_bytes(workspace.manifests / MARKER, b"")
+    return Discarding(filters)
+
+
+def vouched(chain: Chain) -> list[Vouched]:
+    """The raw shards, less those that were let go for something that stands in for them, and the stored pages."""
+    filtered = chain.last(FilterManifest)
+    condensed = {(shard.name, shard.source) for shard in filtered.shards if shard.kept} if filtered else set()
+    files: list[Vouched] = []
+    for shard in shards_after(chain, [chain.held(DownloadManifest)], overridden=False):
+        raw = shard.raw
+        stored = read_receipt(pages.receipt_path(shard), pages.Pages) if raw.extractor else None
+        has_stand_in = stored or (raw.name, raw.source) in condensed
+        is_let_go = shard.discards_raw and has_stand_in and not (chain.root / raw.path).exists()
+        files += [raw] * (not is_let_go) + ([stored.file] if stored else [])
+    return files

@@ -1,0 +1,182 @@
+"""--discard-raw gives the data set of a run that keeps raw shards, in the room that the kept text needs."""
+
+import json
+import re
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+import corpus_cli as api
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.manifest import FilterManifest
+from tests import warcs
+from tests.servers.crawl import Crawl
+from tests.support import CORPUS, corpus, jsonl, prose, summary
+from tests.test_web import exported
+
+RECIPE = Path(__file__).parents[1] / "configs/common-crawl.toml"
+
+
+def took(server):
+    """The shards that were asked for since the last call."""
+    paths, server.seen = server.seen, []
+    return sorted(path[1:] for path in paths if "paths" not in path)
+
+
+def write_recipe(folder, server, discard=True):
+    """The project's own recipe, with a block list, a validation split and the built-in tokenizer."""
+    text = re.sub(r"https://\S+paths.gz", server.list_url, RECIPE.read_text()).replace("# block-urls", "block-urls")
+    text = text.replace('"openai-community/gpt2"', '"bytes"\nvalidation-fraction = 0.3')
+    (folder / "blocked.txt").write_text("spam.example\n")
+    (path := folder / f"{discard}.toml").write_text(text if discard else text.replace("discard-raw = true", ""))
+    return path
+
+
+@pytest.fixture(scope="module")
+def served():
+    with Crawl(warcs.crawl(3)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def whole(served, tmp_path_factory):
+    """An unbroken run that keeps its raw shards."""
+    folder = tmp_path_factory.mktemp("whole")
+    api.build(workspace := api.Workspace(folder / "data"), api.read_recipe(write_recipe(folder, served, False)))
+    ledger = api.status(workspace).ledger
+    assert (ledger["not_html"], ledger["filtered"], ledger["duplicates"], ledger["kept"]) == (3, 6, 3, 36)
+    return workspace
+
+
+@pytest.fixture
+def lean(served, whole, tmp_path):
+    api.build(workspace := api.Workspace(tmp_path / "data"), api.read_recipe(write_recipe(tmp_path, served)))
+    took(served)
+    return workspace
+
+
+def bulk(workspace):
+    """The files that hold raw or unfiltered text."""
+    patterns = ("raw/*.gz", "raw/*.jsonl", "pages/*.zst", "filter/text/*")
+    return [path for pattern in patterns for path in workspace.root.glob(pattern)]
+
+
+def test_each_shard_is_let_go_before_the_next_is_fetched_and_the_hashes_are_the_same(served, whole, tmp_path):
+    workspace, held = api.Workspace(tmp_path / "data"), []
+    took(served)
+    served.refuse = lambda _: held.extend(bulk(workspace))
+    recipe = api.read_recipe(write_recipe(tmp_path, served))
+    for fetched in (sorted(warcs.crawl(3)), []):
+        api.build(workspace, recipe)
+        assert (took(served), held, bulk(workspace)) == (fetched, [], [])
+        assert api.status(workspace) == api.status(whole)
+        api.prune(workspace)
+        api.verify(workspace)
+    served.refuse = lambda _: None
+    assert exported(workspace) == exported(whole)
+
+
+def test_the_recipe_gives_the_unbroken_hashes_through_throttling_and_kills(whole, tmp_path):
+    progressed = threading.Event()
+
+    def throttle(path):
+        return 503 if len(server.seen) in (3, 6) else "paths" not in path and progressed.set()
+
+    with Crawl(warcs.crawl(3)) as server:
+        server.refuse = throttle
+        command = ["build", write_recipe(tmp_path, server), "--dir", tmp_path / "data", "--workers", "2"]
+        for pause in (0.0, 0.15, 0.4):
+            progressed.clear()
+            with subprocess.Popen([*CORPUS, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+                while process.poll() is None and not progressed.wait(0.01):
+                    pass
+                time.sleep(pause)
+                process.send_signal(signal.SIGKILL)
+        corpus(*command)
+    workspace = api.Workspace(tmp_path / "data")
+    assert (api.status(workspace), bulk(workspace)) == (api.status(whole), [])
+    api.verify(workspace)
+
+
+def test_a_stricter_filter_fetches_nothing_and_a_looser_one_what_it_needs(served, whole, lean, tmp_path):
+    steps, copy = lean.last(FilterManifest).settings.common, api.Workspace(tmp_path / "copy")
+    api.build(copy, api.read_recipe(write_recipe(tmp_path, served, False)))
+    took(served)
+    loose = ("gopher_short_doc=off", "too_few_sentences=off", "top_2_gram=off", "top_3_gram=off", "top_4_gram=off")
+    for change, fetches in [
+        ({"where": "url not like '%/3'"}, 0),
+        ({"where": "text not like '%example.%'"}, 0),
+        ({"set": loose}, 3),
+        ({"mask_pii": False, "where": "text like '%mail.com%'"}, 3),
+        ({"mask_pii": False, "where": "text not like '%mail.com%'"}, 0),
+    ]:
+        for workspace in (lean, copy):
+            api.filter(workspace, replace(steps, **change))
+            api.dedup(workspace)
+        assert (len(took(served)), bulk(lean)) == (fetches, [])
+        assert api.status(lean).stages["dedup"] == api.status(copy).stages["dedup"]
+        assert exported(lean) == exported(copy)
+
+
+def test_what_needs_text_that_was_let_go_says_so_and_then_gets_it(served, whole, lean):
+    short, settings = "https://short.example/1", api.TokenizeSettings("bytes")
+    assert api.show(lean, "https://site0.example/0").text == api.show(whole, "https://site0.example/0").text
+    assert api.explain(lean, short).reason == api.explain(whole, short).reason
+    assert api.stats(lean, "domain") == api.stats(whole, "domain")
+    assert list(api.find(lean, text="garden")) == list(api.find(whole, text="garden"))
+    api.report(lean, lean.root / "report.html")
+    for look in (lambda: api.show(lean, short), lambda: api.find(lean, text="garden", removed=True)):
+        with pytest.raises(CorpusError, match="let go by --discard-raw"):
+            look()
+    api.restore(lean, [short])
+    with pytest.raises(CorpusError, match="run `corpus filter`"):
+        api.tokenize(lean, settings)
+    api.filter(lean)
+    assert (took(served), api.tokenize(lean, settings).manifest.documents) == (["part-1.warc.gz"], 37)
+    assert api.show(lean, short).text == api.show(whole, short).text
+
+
+def test_damage_to_what_is_kept_is_found_and_mended_from_the_source(served, whole, lean):
+    kept = lean.root / lean.last(FilterManifest).shards[2].kept.path
+    kept.write_bytes(kept.read_bytes()[:-1] + b"!")
+    for use in (api.verify, exported):
+        with pytest.raises(CorpusError, match=rf"{kept.name}.*has changed"):
+            use(lean)
+    api.filter(lean)
+    assert (took(served), exported(lean)) == (["part-2.warc.gz"], exported(whole))
+
+
+def test_a_lock_rebuilds_in_the_same_room_and_keep_raw_brings_the_shards_back(served, whole, lean, tmp_path):
+    lock = api.pin(lean, tmp_path / "crawl.lock")
+    api.build(again := api.Workspace(tmp_path / "again", lock), api.recipe_of(lock))
+    assert (api.status(again), bulk(again)) == (api.status(whole), [])
+    corpus("download", "--keep-raw", "--dir", lean.root, "--workers", "1")
+    assert api.status(lean) == api.status(whole)
+    assert api.show(lean, "https://short.example/1") == api.show(whole, "https://short.example/1")
+
+
+def test_with_no_filter_the_pages_stay_and_a_users_own_files_are_never_deleted(tmp_path):
+    files = warcs.crawl(1) | {"notes.jsonl": jsonl(prose(1, 5))}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    workspace = api.Workspace(tmp_path / "data")
+    done = summary("download", *(tmp_path / name for name in files), "--discard-raw", "--dir", workspace.root)
+    assert (done["dedup"]["documents"], sorted(path.suffix for path in bulk(workspace))) == (20, [".jsonl", ".zst"])
+    api.verify(workspace)
+    before = exported(workspace)
+    api.filter(workspace, api.FilterSettings(where="bytes > 0"))
+    api.dedup(workspace)
+    assert (exported(workspace), bulk(workspace)) == (before, [])
+    assert {name: (tmp_path / name).read_bytes() for name in files} == files
+    api.clear_filter(workspace)
+    with pytest.raises(CorpusError, match="run `corpus download`"):
+        api.dedup(workspace)
+    api.download(workspace)
+    api.dedup(workspace)
+    assert exported(workspace) == before
+    assert json.loads((workspace.manifests / "download.json").read_text())["discard_raw"]
