@@ -21,6 +21,7 @@ from benchmarks import (
     passages,
     small_files,
     stages,
+    steering,
     streaming,
 )
 from benchmarks.measure import BUILD, ROOT, Data
@@ -31,6 +32,7 @@ OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
 OWN += [small_files.small_files]
 OWN += [passages.passages]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
+OWN += [steering.steering]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
 PEERS += [filtering.filter_peers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}
