@@ -3,6 +3,13 @@
     torchrun --standalone --nproc-per-node 2 examples/train.py data --steps 200
 
 Plain `python examples/train.py data` runs one process. It uses GPUs if there are any, and else the CPU.
+
+The run can be steered. The first command below doubles the batch at step 100. The second resumes it without the
+documents that hold a phrase, and with another doubling that was not planned. No token is repeated or skipped.
+
+    python examples/train.py data --steps 200 --ramp 100:64
+    corpus find --dir data --text "a phrase" > takedown.txt
+    python examples/train.py data --steps 400 --ramp 100:64 300:128 --remix --exclude takedown.txt
 """
 
 import argparse
@@ -47,6 +54,11 @@ class GPT(nn.Module):
         return self.head(self.blocks(self.tokens(ids) + self.positions))
 
 
+def step_and_size(text: str) -> tuple[int, int]:
+    step, size = text.split(":")
+    return int(step), int(size)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="a tokenized workspace")
@@ -55,6 +67,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=200, help="the step to stop at")
     parser.add_argument("--context-length", type=int, default=128)
     parser.add_argument("--global-batch-size", type=int, default=32, help="rows in a step, over all processes")
+    parser.add_argument("--ramp", type=step_and_size, nargs="+", default=[], metavar="STEP:SIZE", help="later sizes")
+    parser.add_argument("--remix", action="store_true", help="on resuming, accept other sizes than the checkpoint's")
+    parser.add_argument("--exclude", type=Path, help="a file with the names of documents to take out")
     parser.add_argument("--micro-batch-size", type=int, default=4, help="rows in a forward pass")
     parser.add_argument("--width", type=int, default=128, help=f"a multiple of {HEAD_WIDTH}")
     parser.add_argument("--layers", type=int, default=2)
@@ -81,9 +96,10 @@ def main() -> None:
     batches = TokenLoader(
         args.data,
         args.context_length,
-        args.global_batch_size,
+        {0: args.global_batch_size, **dict(args.ramp)},
         micro_batch_size=args.micro_batch_size,
         steps=args.steps,
+        exclude=args.exclude,  # It is no part of the state, so it may change on any resume.
         device=device,
     )
     torch.manual_seed(0)
@@ -93,22 +109,27 @@ def main() -> None:
     # The loader's state is the same on every rank, so one file serves any number of them.
     parts = {"model": model, "optimizer": optimizer, "loader": batches}
     if args.checkpoint.exists():
-        for name, state in torch.load(args.checkpoint, map_location="cpu").items():
-            parts[name].load_state_dict(state)
+        saved = torch.load(args.checkpoint, map_location="cpu")
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        batches.load_state_dict(saved["loader"], remix=args.remix)
     parallel = nn.parallel.DistributedDataParallel(model) if distributed.is_initialized() else None
 
-    step_loss = torch.zeros((), device=device)
-    for count, batch in enumerate(batches, 1):
-        ends_step = count % batches.accumulation_steps == 0
-        with parallel.no_sync() if parallel and not ends_step else nullcontext():
-            logits = (parallel or model)(batch["input_ids"])
-            loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten()) / batches.accumulation_steps
-            loss.backward()
-        step_loss += loss.detach()
-        if not ends_step:
-            continue
+    for step, micro_batches in batches.by_step():
+        # Excluded tokens have the label -100, so the loss is a sum over the others, divided by their count.
+        labels = sum((batch["labels"] != -100).sum() for batch in micro_batches)
+        if parallel:
+            distributed.all_reduce(labels)
+        step_loss = torch.zeros((), device=device)
+        for batch in micro_batches:
+            with parallel.no_sync() if parallel and batch is not micro_batches[-1] else nullcontext():
+                logits = (parallel or model)(batch["input_ids"])
+                loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum")
+                loss = loss * batches.world_size / labels.clamp(min=1)  # The ranks' gradients are averaged.
+                loss.backward()
+            step_loss += loss.detach()
 
-        done = batches.step
+        done = step + 1
         optimizer.param_groups[0]["lr"] = args.learning_rate * min(1, done / WARMUP_STEPS)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -119,7 +140,6 @@ def main() -> None:
             print(f"step {done} loss {step_loss.item() / batches.world_size:.4f}", flush=True)
             if done % args.save_every == 0 or done == args.steps:
                 save(parts, args.checkpoint)
-        step_loss.zero_()
 
     if parallel:
         distributed.destroy_process_group()

@@ -32,23 +32,34 @@ def losses(output):
     return {int(step): float(loss) for step, loss in re.findall(r"^step (\d+) loss (\S+)$", output, re.MULTILINE)}
 
 
-def test_training_on_2_then_1_then_4_ranks_is_the_unbroken_run(tmp_path, monkeypatch, capsys):
+def test_training_on_2_then_1_then_4_ranks_with_a_ramp_and_a_takedown_is_the_run_of_one_process(
+    tmp_path, monkeypatch, capsys
+):
     data = str(prepare(tmp_path, [prose(seed, 4) for seed in range(3)]))
     (tmp_path / "witness.py").write_text(WITNESS)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    rows, resumed = [], {}
-    for ranks, micro, steps in ((2, 2, 13), (1, 4, 24), (4, 1, 40)):
+    (tmp_path / "takedown.txt").write_text("part-001.jsonl:2\npart-002.jsonl:1\n")
+    takedown, ramp = ["--exclude", str(tmp_path / "takedown.txt")], ["--ramp", "18:12"]
+    launches = ((2, 2, 13, []), (1, 4, 24, [*ramp, "--remix"]), (4, 1, 40, [*ramp, *takedown]))
+    plain, taken_down = (
+        [batch["input_ids"] for batch in TokenLoader(data, 32, {0: 8, 18: 12}, steps=40, exclude=names)]
+        for names in (None, takedown[1])
+    )
+    assert not torch.equal(torch.cat(plain[24:]), torch.cat(taken_down[24:]))
+    expected, resumed = plain[:24] + taken_down[24:], {}
+    for ranks, micro, steps, flags in launches:
         launch = [*TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "witness.py"]
-        command = [*launch, data, *MODEL, f"--micro-batch-size={micro}", f"--steps={steps}"]
+        command = [*launch, data, *MODEL, f"--micro-batch-size={micro}", f"--steps={steps}", *flags]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
+        for rank in range(ranks):
+            share = torch.cat([rows.chunk(ranks)[rank] for rows in expected[len(resumed) : steps]])
+            assert torch.equal(torch.load(tmp_path / f"rows-{rank}.pt"), share)
         resumed |= losses(done.stdout)
-        shares = [torch.load(tmp_path / f"rows-{rank}.pt").view(-1, 8 // ranks, 32) for rank in range(ranks)]
-        rows.append(torch.cat(shares, dim=1))
 
-    assert torch.equal(torch.cat(rows), torch.stack([b["input_ids"] for b in TokenLoader(data, 32, 8, steps=40)]))
-    monkeypatch.setattr(sys, "argv", [TRAIN, data, *MODEL, "--steps=40", f"--checkpoint={tmp_path / 'unbroken.pt'}"])
-    runpy.run_path(TRAIN, run_name="__main__")
+    for flags in (["--steps=24"], ["--steps=40", *takedown]):
+        monkeypatch.setattr(sys, "argv", [TRAIN, data, *MODEL, *ramp, *flags, f"--checkpoint={tmp_path / 'alone.pt'}"])
+        runpy.run_path(TRAIN, run_name="__main__")
     assert resumed == pytest.approx(losses(capsys.readouterr().out), abs=0.005)
     assert resumed[40] < resumed[1] - 1.5
