@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from corpus_cli.core.chat import templates
 from corpus_cli.core.errors import UsageError, suggestion
 from corpus_cli.core.files import user_path
 from corpus_cli.core.filter_settings import Filters, FilterSettings
@@ -142,7 +143,11 @@ def _parse(text: str, folder: Path) -> Recipe:
     return Recipe(
         _download("download", common, folder),
         replace(dedup, decontaminate=tuple(_beside(folder, path) for path in dedup.decontaminate)),
-        replace(tokenize, tokenizer=absolute(tokenize.tokenizer, folder)),
+        replace(
+            tokenize,
+            tokenizer=absolute(tokenize.tokenizer, folder),
+            chat_template=templates.absolute(tokenize.chat_template, folder),
+        ),
         tuple(_subset(name, table, common, folder) for name, table in subsets.items()),
         filters,
     )

@@ -99,6 +99,10 @@ def tokenize(
         float | None, setting(TokenizeSettings, "validation_fraction", "The share of documents to hold out.")
     ] = None,
     engine: Annotated[str | None, setting(TokenizeSettings, "engine", "tokenizers, or gigatoken.")] = None,
+    chat_template: Annotated[
+        str | None,
+        Option(help="Writes conversations: a .jinja file, or a template's name.", show_default="the tokenizer's"),
+    ] = None,
     dir: Dir = DATA,
     workers: Workers = None,
     executor: ExecutorName = "local",
@@ -121,6 +125,7 @@ def tokenize(
         bos_token=bos_token,
         validation_fraction=validation_fraction,
         engine=engine,
+        chat_template=chat_template,
     )
     with display.progress() as progress:
         done = tokenize(workspace, settings, executors(workspace, executor, ray_address, workers)[0], progress)

@@ -21,12 +21,21 @@ def _token(given: str | Token, **overrides: bool) -> Token:
     return {"content": fields["content"]} | {flag: bool(fields.get(flag, value)) for flag, value in usual.items()}
 
 
+def _config(configs: Configs) -> dict[str, Any]:
+    config = configs.get("tokenizer_config.json", {})
+    return config if "added_tokens_decoder" in config else config | configs.get("special_tokens_map.json", {})
+
+
+def named_tokens(configs: Configs) -> dict[str, str]:
+    """`eos_token` and the like, which chat templates may use."""
+    config = _config(configs)
+    return {key: _token(config[key])["content"] for key in _NAMED if config.get(key)}
+
+
 def _configured(configs: Configs, listed: list[Token]) -> Iterator[Token]:
     """In the order in which transformers adds them. It reads the two older files only without added_tokens_decoder."""
-    config = configs.get("tokenizer_config.json", {})
+    config = _config(configs)
     is_legacy = "added_tokens_decoder" not in config
-    if is_legacy:
-        config = config | configs.get("special_tokens_map.json", {})
     named = [_token(config[key], special=True) for key in _NAMED if config.get(key)]
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     extra = [_token(token, special=True) for token in (extra.values() if isinstance(extra, dict) else extra)]
@@ -48,20 +57,32 @@ def _matched(tokens: Collection[Token]) -> dict[str, Token]:
     return {token["content"]: _token(token) for token in tokens if not token.get("special")}
 
 
-def with_added_tokens(
-    data: bytes, ids: Mapping[str, int], configs: Configs, borders: Collection[str | None]
-) -> bytes | None:
-    """The tokenizer.json with its configs' tokens, or None if they change nothing. `borders` are the EOS and BOS."""
-    spec = msgspec.json.decode(data, type=dict[str, msgspec.Raw])  # Raw, so that no score is rounded anew.
-    listed = msgspec.json.decode(spec.get("added_tokens", b"null")) or []
-    tokens, matched = {token["content"]: token for token in listed}, _matched(listed)
-    free = max(ids.values()) + 1
+def listed_in(data: bytes) -> list[Token]:
+    return (
+        msgspec.json.decode(msgspec.json.decode(data, type=dict[str, msgspec.Raw]).get("added_tokens", b"null")) or []
+    )
+
+
+def completed(listed: list[Token], ids: Mapping[str, int], configs: Configs) -> dict[str, Token]:
+    """The added tokens of a tokenizer.json and of its configs, by their text."""
+    tokens, free = {token["content"]: token for token in listed}, max(ids.values()) + 1
     for token in _configured(configs, listed):
         text = token["content"]
         # Whether a token is special is for tokenizer.json to say, if it lists the token.
         if text and (text not in tokens or token["special"] == bool(tokens[text].get("special"))):
             number = tokens[text]["id"] if text in tokens else ids.get(text, free)  # Whatever id the config gives it.
             tokens[text], free = {"id": number} | token, max(free, number + 1)
-    if _matched(tokens.values()) == matched and not any(text in tokens and text not in ids for text in borders):
+    return tokens
+
+
+def with_added_tokens(
+    data: bytes, ids: Mapping[str, int], configs: Configs, borders: Collection[str | None]
+) -> bytes | None:
+    """The tokenizer.json with its configs' tokens, or None if they change nothing. `borders` are the EOS and BOS."""
+    tokens = completed(listed := listed_in(data), ids, configs)
+    if _matched(tokens.values()) == _matched(listed) and not any(
+        text in tokens and text not in ids for text in borders
+    ):
         return None
+    spec = msgspec.json.decode(data, type=dict[str, msgspec.Raw])  # Raw, so that no score is rounded anew.
     return msgspec.json.encode(spec | {"added_tokens": sorted(tokens.values(), key=lambda token: token["id"])})

@@ -58,6 +58,7 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
     dedup: DedupSettings | None
     tokenize: TokenizeSettings
     tokenizer_sha256: str
+    chat_template_sha256: str | None = None
     restored: list[Restored]
     removed: list[Restored] = field(default_factory=list)
     shards: list[LockedShard]
@@ -127,6 +128,8 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
             differences.append(f"the tokenizer is {ours}, not {its}" if ours != its else f"{its} has other tokens")
         elif isinstance(manifest, TokenizeManifest) and manifest.overrides != self._overrides_sha256:
             differences.append("other documents are restored, or removed by hand")
+        elif isinstance(manifest, TokenizeManifest) and (template := manifest.template):
+            differences += ["the chat template is another"] * (template.sha256 != self.chat_template_sha256)
         return differences
 
     def _moved(self, folder: Path, to_file: bool) -> "Lock":
@@ -141,11 +144,14 @@ class Lock(Record, frozen=True, forbid_unknown_fields=True, kw_only=True):
             origin = shard.origin and replace(shard.origin, folder=move(shard.origin.folder))
             return replace(shard, source=move(shard.source), origin=origin)
 
+        template = self.tokenize.chat_template
         return replace(
             self,
             filter=self.filter and self.filter.mapped(lambda settings: settings.with_places(move)),
             dedup=self.dedup and replace(self.dedup, decontaminate=tuple(map(move, self.dedup.decontaminate))),
-            tokenize=replace(self.tokenize, tokenizer=move(self.tokenize.tokenizer)),
+            tokenize=replace(
+                self.tokenize, tokenizer=move(self.tokenize.tokenizer), chat_template=template and move(template)
+            ),
             shards=list(map(moved, self.shards)),
         )
 

@@ -241,6 +241,8 @@ class TokenizeSettings(Settings, frozen=True):
         bos_token: Begins each document. By default there is none.
         validation_fraction: The share of documents to hold out, chosen by a hash of their text.
         engine: "tokenizers", or "gigatoken" from the extra of that name.
+        chat_template: Writes conversations: a .jinja file, the name of one of the tokenizer's templates, or a template
+            itself. By default, the tokenizer's own.
     """
 
     tokenizer: str = always("openai-community/gpt2")
@@ -248,8 +250,11 @@ class TokenizeSettings(Settings, frozen=True):
     bos_token: str | None = always(None)
     validation_fraction: float = always(0.0)
     engine: str = always("tokenizers")
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
+        if self.chat_template == "":  # It turns a remembered one off.
+            force_setattr(self, "chat_template", None)
         self._check_types()
         require(self.tokenizer, "--tokenizer must be a Hub name, a tokenizer.json, a folder, or bytes")
         require(0 <= self.validation_fraction < 1, "--validation-fraction must be from 0 to under 1 (0.01 means 1%)")

@@ -63,7 +63,7 @@ def _not_converted(place: str, names: Collection[str]) -> CorpusError:
     )
 
 
-def _parse(name: str, files: dict[str, bytes]) -> Configs:
+def parse_configs(name: str, files: dict[str, bytes]) -> Configs:
     import json  # Model configs hold Infinity, which msgspec refuses.
 
     configs = {}
@@ -88,7 +88,7 @@ def _from_hub(name: str) -> tuple[str, bytes, Configs]:
     if b'"added_tokens_decoder"' not in files.get("tokenizer_config.json", b""):
         files |= models.model_files(name, [TOKENIZER, _LEGACY_TOKENS])[1]
         del files[TOKENIZER]
-    return name, data, _parse(name, files)
+    return name, data, parse_configs(name, files)
 
 
 def _from_disk(name: str) -> tuple[str, bytes, Configs]:
@@ -102,7 +102,16 @@ def _from_disk(name: str) -> tuple[str, bytes, Configs]:
     if path.name in _OTHER_FORMS:
         raise CorpusError(f"{path} is not a {TOKENIZER}", ("give its folder, which has one, as ", Flag("tokenizer")))
     beside = [path.with_name(file) for file in (*_CONFIGS, _LEGACY_TOKENS)]
-    return name, path.read_bytes(), _parse(name, {file.name: file.read_bytes() for file in beside if file.is_file()})
+    return (
+        name,
+        path.read_bytes(),
+        parse_configs(name, {file.name: file.read_bytes() for file in beside if file.is_file()}),
+    )
+
+
+def read_tokenizer(name: str) -> tuple[str, bytes, Configs]:
+    is_local = os.path.isabs(name) or name.endswith(".json") or name.startswith(".")
+    return _from_disk(name) if is_local else _from_hub(name)
 
 
 class _Model(msgspec.Struct):
@@ -117,7 +126,7 @@ class _Spec(msgspec.Struct):
     post_processor: Any = None
 
 
-def _read_spec(name: str, data: bytes) -> tuple[dict[str, int], Any]:
+def read_spec(name: str, data: bytes) -> tuple[dict[str, int], Any]:
     """Each token's id, and the post-processor."""
     try:
         spec = msgspec.json.decode(data, type=_Spec)
@@ -161,15 +170,14 @@ def find_vocabulary(name: str, eos_token: str | None, bos_token: str | None, fol
     name = absolute(name)
     if name == BYTES:
         return _vocabulary(name, BYTES, BYTE_SPECIALS, eos_token or "<eos>", bos_token)
-    is_local = os.path.isabs(name) or name.endswith(".json") or name.startswith(".")
-    name, data, configs = _from_disk(name) if is_local else _from_hub(name)
-    ids, post_processor = _read_spec(name, data)
+    name, data, configs = read_tokenizer(name)
+    ids, post_processor = read_spec(name, data)
     try:
         eos_token = eos_token or _configured_eos(name, configs, ids)
         # To transformers, the configs belong to the file of this name, and to no other in their folder.
         is_theirs = not os.path.isfile(name) or os.path.basename(name) == TOKENIZER
         if is_theirs and (completed := with_added_tokens(data, ids, configs, (eos_token, bos_token))):
-            data, (ids, _) = completed, _read_spec(name, completed)
+            data, (ids, _) = completed, read_spec(name, completed)
         conventions = conventions_of(eos_token, ids, post_processor, configs.get("tokenizer_config.json", {}))
     except (AttributeError, KeyError, TypeError, ValueError):
         raise CorpusError(

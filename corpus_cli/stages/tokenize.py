@@ -1,10 +1,12 @@
 """Turn each shard's kept documents into a token file, and its validation documents into another."""
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,8 @@ from msgspec.structs import replace
 
 from corpus_cli.core import checksums, engines, token_files
 from corpus_cli.core.chain import Chain
+from corpus_cli.core.chat import templates
+from corpus_cli.core.chat.mixed import DocumentEncoder
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
 from corpus_cli.core.ledger import shard_ledgers
@@ -26,10 +30,12 @@ from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.token_files import TokenWriter
 from corpus_cli.core.vocabulary import absolute, copy_path, find_vocabulary, has_copy, rechecked
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages import conversations
+from corpus_cli.stages.conversations import NeedsTemplate, Tally, tally_of
 from corpus_cli.stages.marks import Marks, advise_on_marks, most_marks
 from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.runners import HEX, Runner, others
-from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
+from corpus_cli.stages.shard_tasks import Done, ShardTask, run_on_shards
 
 
 class Tokenized(NamedTuple):
@@ -42,6 +48,7 @@ class _Receipt(Struct, frozen=True):
     files: list[TokenFile]
     skipped: Stored
     marks: Marks = Marks()
+    tally: Tally = Tally()
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,8 @@ class _Tokenizing(ShardTask[_Receipt]):
     vocabulary: Vocabulary
     settings: TokenizeSettings
     threads: int
+    template: Stored | None = None
+    chat_subsets: frozenset[str] = frozenset()  # Only their shards get the template.
 
     def receipt_path(self, shard: Shard) -> Path:
         gone, records = hashlib.sha256(), shard.gone()
@@ -58,7 +67,17 @@ class _Tokenizing(ShardTask[_Receipt]):
         engine = engines.engine_key(shard.root / "tokens", self.vocabulary, self.settings.engine)
         choices = self.vocabulary.identity, float(self.settings.validation_fraction), engine
         key = fingerprint((token_files.VERSION, READER_VERSION), *shard.identity, gone.hexdigest(), choices)[:16]
-        return shard.root / "tokens" / ".receipts" / f"{shard.raw.name.partition('.')[0]}-{key}.json"
+        stem = shard.raw.name.partition(".")[0]
+        path = shard.root / "tokens" / ".receipts" / f"{stem}-{key}.json"
+        # A shard that was ever done without a template holds no conversation.
+        if self.template and shard.raw.subset in self.chat_subsets and not path.exists():
+            return path.with_name(f"{stem}-{fingerprint(key, self.template.sha256)[:16]}.json")
+        return path
+
+    def _template(self, shard: Shard) -> Path:
+        if not (self.template and shard.raw.subset in self.chat_subsets):
+            raise NeedsTemplate(file=shard.raw.subset)
+        return shard.root / self.template.path
 
     @contextmanager
     def _writing(self, shard: Shard, receipt_path: Path) -> Iterator[tuple[dict[str, TokenWriter], StoredWriter]]:
@@ -74,31 +93,35 @@ class _Tokenizing(ShardTask[_Receipt]):
 
     def make(self, shard: Shard, receipt_path: Path) -> _Receipt:
         fraction, threads, marks = self.settings.validation_fraction, self.threads, Marks()
+        tally, template = Tally(), partial(self._template, shard)
         if shard.part:  # The shard's cores are shared among its parts.
             threads = max(1, threads * shard.part.raw_bytes // shard.raw.raw_bytes)
         engines.set_threads(threads)
-        encode = engines.encoder(shard.root / "tokens", self.vocabulary, self.settings.engine, shard.raw.name)
+        encode = DocumentEncoder(shard.root / "tokens", self.vocabulary, self.settings.engine, shard.raw.name, template)
         with self._writing(shard, receipt_path) as (writers, skipped):
             for batch in (documents := shard.documents(skipped=skip_writer(skipped))):
-                ids, numbers = encode(batch.texts, batch.numbers), batch.numbers
-                marks = max(marks, most_marks(batch, self.vocabulary.eos_token))
+                (ids, masks), numbers = encode(batch.texts, batch.numbers), batch.numbers
+                marks = marks if masks else max(marks, most_marks(batch, self.vocabulary.eos_token))
+                tally += tally_of(numbers, ids, masks)
                 sides = batch.are_held_out(fraction) if fraction else [False] * len(ids)
                 for side, writer in enumerate(writers.values()):
                     chosen = [held_out == side for held_out in sides]
-                    writer.add(list(compress(ids, chosen)), list(compress(numbers, chosen)))
+                    writer.add(
+                        list(compress(ids, chosen)), list(compress(numbers, chosen)), list(compress(masks, chosen))
+                    )
             files = [writer.finish(path) for path, writer in writers.items()]
-        return _Receipt(documents.counts, files, skipped.stored, marks)
+        return _Receipt(documents.counts, files, skipped.stored, marks, tally)
 
     def join(self, shard: Shard, receipt_path: Path, parts: Parts[_Receipt]) -> _Receipt:
-        marks = Marks()
+        marks, tally = Marks(), Tally()
         with self._writing(shard, receipt_path) as (writers, skipped):
             for part in parts:
-                marks = max(marks, part.marks)
+                marks, tally = max(marks, part.marks), tally + part.tally
                 skipped.append(shard.root / part.skipped.path)
                 for writer, file in zip(writers.values(), part.files):
                     writer.append(shard.root, file)
             files = [writer.finish(path) for path, writer in writers.items()]
-        return _Receipt(parts.counts, files, skipped.stored, marks)
+        return _Receipt(parts.counts, files, skipped.stored, marks, tally)
 
     def is_intact(self, root: Path, receipt: _Receipt) -> bool:
         files = (token_files.is_intact(root, file, self.vocabulary) for file in receipt.files)
@@ -128,6 +151,29 @@ def _vocabulary(workspace: Workspace, settings: TokenizeSettings, last: Tokenize
     return find_vocabulary(name, *tokens, workspace.tokens)
 
 
+def _run(
+    task: _Tokenizing, shards: list[Shard], executor: Executor, progress: Progress, last: TokenizeManifest | None
+) -> tuple[Done[_Receipt], Stored | None]:
+    """The receipts, and the chat template if there are conversations."""
+    subsets, choice = conversations.subsets_that_open_with_one(shards), task.settings.chat_template
+    while True:
+        if (subsets or choice) and not task.template:
+            template = conversations.checked_template(shards[0].root / "tokens", task.vocabulary, choice)
+            task = dataclasses.replace(task, template=template)
+        try:
+            done = run_on_shards(dataclasses.replace(task, chat_subsets=subsets), shards, executor, progress, last)
+            break
+        except NeedsTemplate as error:
+            subsets |= {error.file}
+    tallies = [receipt.tally for receipt in done.receipts]
+    if any(tally.conversations for tally in tallies):
+        conversations.account_for(shards, tallies, progress)
+        return done, task.template
+    if choice:
+        progress("No document is a conversation, so the chat template is not used.")
+    return done, None
+
+
 def tokenize(
     workspace: Workspace,
     settings: TokenizeSettings = TokenizeSettings(),
@@ -138,14 +184,16 @@ def tokenize(
 
     Args:
         workspace: The stages before this one must be current.
-        settings: The tokenizer, its EOS and BOS, and the validation split.
+        settings: The tokenizer, its EOS and BOS, the chat template, and the validation split.
         executor: Runs the tasks: `Processes()` or `Ray(...)`. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
 
     Returns:
         The `manifest`, and `shards_tokenized`: how many were not there already.
     """
-    settings = replace(settings, tokenizer=absolute(settings.tokenizer))
+    settings = replace(
+        settings, tokenizer=absolute(settings.tokenizer), chat_template=templates.absolute(settings.chat_template)
+    )
     with workspace.continuing() as chain:
         shards, earlier, last = current_shards(chain), chain.before(TokenizeManifest), chain.last(TokenizeManifest)
         vocabulary, reads_first = _vocabulary(workspace, settings, last), len(earlier) == 1
@@ -158,7 +206,7 @@ def tokenize(
         chain.tell_of_lapses(progress)
         workspace.begin(TokenizeManifest)
         task = _Tokenizing(vocabulary, settings, threads=max(1, executor.workers // len(shards)))
-        receipts, made = run_on_shards(task, shards, executor, progress, last)
+        (receipts, made), template = _run(task, shards, executor, progress, last)
         advise_on_marks(shards, [receipt.marks for receipt in receipts], progress)
         raws = [shard.raw for shard in shards]
         lists = [(raw.name, receipt.skipped) for raw, receipt in zip(raws, receipts)]
@@ -170,6 +218,7 @@ def tokenize(
                 vocabulary=vocabulary,
                 skipped=skipped,
                 overrides=chain.overrides_sha256,
+                template=template,
                 shards=[
                     TokenShard(raw.name, raw.source, receipt.counts, *receipt.files, subset=raw.subset)
                     for raw, receipt in zip(raws, receipts)
@@ -182,7 +231,9 @@ def tokenize(
 def _unused(chain: Chain) -> list[Path]:
     manifest, folder = chain.held(TokenizeManifest), chain.root / "tokens"
     stems = {Path(shard.train.path).stem for shard in manifest.shards} | {copy_path(folder, manifest.vocabulary).stem}
-    return others(folder, f"*-{HEX * 16}.*", stems) + others(folder, f"tokenizer-{HEX * 12}.json", stems)
+    stems |= {Path(manifest.template.path).stem} if manifest.template else set()
+    patterns = f"*-{HEX * 16}.*", f"tokenizer-{HEX * 12}.json", f"chat-template-{HEX * 12}.json"
+    return [path for pattern in patterns for path in others(folder, pattern, stems)]
 
 
 def _check_counts(chain: Chain) -> None:

@@ -22,6 +22,7 @@ VERSION = 2
 # Version 1's rule: these keys are left out of `sha256` at any depth. A new stage states its own identity instead.
 CIRCUMSTANCES = frozenset(
     {"source", "path", "layout", "dedup", "memory", "decontaminate", "tokenizer", "eos_token", "bos_token", "engine"}
+    | {"chat_template"}
 )
 
 

@@ -32,6 +32,7 @@ class TokenizeManifest(Manifest, frozen=True, kw_only=True):
     vocabulary: Vocabulary
     skipped: Stored | None  # Only where this is the first stage that reads the shards.
     overrides: str | None = None  # The hash of the documents that were removed by hand, or restored past a filter.
+    template: Stored | None = None  # The copy of the chat template, if any document is a conversation.
     shards: list[TokenShard]
 
     def files(self, split: str, subset: str | None = None) -> list[TokenFile]:
@@ -53,12 +54,13 @@ class TokenizeManifest(Manifest, frozen=True, kw_only=True):
     @property
     def needs_version(self) -> int:
         has_subsets = any(shard.subset != DEFAULT_SUBSET for shard in self.shards)
-        return 2 if self.overrides or has_subsets or self.has_masks else 1
+        return 2 if self.overrides or has_subsets or self.has_masks or self.settings.chat_template else 1
 
     def vouched(self) -> list[Vouched]:
         files = [(file, self.vocabulary) for shard in self.shards for file in shard.files]
-        return [*files, self.vocabulary, *filter(None, [self.skipped])]
+        return [*files, self.vocabulary, *filter(None, [self.skipped, self.template])]
 
     def pinned(self) -> dict[str, Any]:
         settings = replace(self.settings, tokenizer=self.vocabulary.source, eos_token=self.vocabulary.eos_token)
-        return {"tokenize": settings, "tokenizer_sha256": self.vocabulary.sha256}
+        template = {"chat_template_sha256": self.template.sha256} if self.template else {}
+        return {"tokenize": settings, "tokenizer_sha256": self.vocabulary.sha256, **template}
