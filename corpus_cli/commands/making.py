@@ -165,8 +165,9 @@ def build(
 
 def export(
     out: Annotated[Path | None, Option(help="The folder to write to.", show_default="export/FORMAT in --dir")] = None,
-    format: Annotated[str, Option(help="jsonl, parquet, megatron or nanogpt.")] = "jsonl",
+    format: Annotated[str, Option(help="jsonl, parquet, megatron, nanogpt or llmc.")] = "jsonl",
     measures: Annotated[bool, Option("--measures", help="Add each document's measures to its record.")] = False,
+    drop_mask: Annotated[bool, Option("--drop-mask", help="Write conversations' ids without their mask.")] = False,
     subset: SubsetName = None,
     dir: Dir = DATA,
     workers: Workers = None,
@@ -181,5 +182,7 @@ def export(
     out = out or workspace.root / "export" / "-".join(filter(None, (format, subset)))
     with display.progress() as progress:
         computing, _ = executors(workspace, executor, ray_address, workers)
-        files = export(workspace, format, out, computing, progress, subset=subset, measures=measures)
+        files = export(
+            workspace, format, out, computing, progress, subset=subset, measures=measures, drop_mask=drop_mask
+        )
     display.result(as_json, {"files": list(map(str, files))}, f"Wrote {len(files):,} files to {out}.")

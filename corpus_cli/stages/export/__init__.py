@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from corpus_cli.core.errors import CorpusError, some
+from corpus_cli.core.errors import CorpusError, Flag, some
 from corpus_cli.core.files import user_path
 from corpus_cli.core.manifest import TokenizeManifest
 from corpus_cli.core.settings import require, require_choice
@@ -16,15 +16,16 @@ from corpus_cli.stages.export.folder import claimed
 from corpus_cli.stages.export.records import measure_schema
 from corpus_cli.stages.looking.selection import with_measures
 
-SUFFIXES = {"jsonl": ".jsonl.zst", "parquet": ".parquet", "megatron": ".bin", "nanogpt": ".bin"}
+SUFFIXES = {"jsonl": ".jsonl.zst", "parquet": ".parquet", "megatron": ".bin", "nanogpt": ".bin", "llmc": ".bin"}
 
 
 def _export_ids(
     workspace: Workspace, manifest: TokenizeManifest, format: str, out: Path, progress: Progress
 ) -> list[Path]:
     from corpus_cli.stages.export.ids import export_ids
+    from corpus_cli.stages.export.llmc import export_llmc, files_of
 
-    names = {"train": "train", "validation": "val" if format == "nanogpt" else "validation"}
+    names = {"train": "train", "validation": "validation" if format == "megatron" else "val"}
     # An empty file cannot be memory-mapped, which is how both trainers open theirs.
     splits = {
         split: out / f"{name}.bin"
@@ -33,8 +34,30 @@ def _export_ids(
     }
     if "train" not in splits:
         return []
+    if "validation" not in splits and (manifest.files("validation") or format != "megatron"):
+        progress("No document is held out, so there is no validation file; raise tokenize's --validation-fraction.")
+    if format == "llmc":
+        files = {split: files_of(manifest, split, path) for split, path in splits.items()}
+        with claimed(out, [path for its in files.values() for path in its], progress):
+            return export_llmc(workspace, manifest, files, progress)
     with claimed(out, list(splits.values()), progress):
         return export_ids(workspace, manifest, splits, format == "megatron", progress)
+
+
+def _check_masks(manifest: TokenizeManifest, subsets: list[str], format: str) -> None:
+    masked = (shard.subset for shard in manifest.shards if any(file.mask for file in shard.files))
+    if names := [name for name in dict.fromkeys(masked) if name in subsets]:
+        others = ("export another subset with ", Flag("subset"), ", ") if len(names) < len(subsets) else ""
+        raise CorpusError(
+            f"the format {format} cannot hold the mask of the conversations in the subset {some(names)}, so the "
+            "user's turns would be trained too",
+            (
+                "train with TokenLoader, export the messages as jsonl, ",
+                others,
+                "or accept that with ",
+                Flag("drop_mask"),
+            ),
+        )
 
 
 def _export_records(
@@ -76,28 +99,33 @@ def export(
     *,
     subset: str | None = None,
     measures: bool = False,
+    drop_mask: bool = False,
 ) -> list[Path]:
     """Write the kept records, or their ids, for other tools.
 
     Args:
         workspace: Its stages must be current; `jsonl` and `parquet` need no `tokenize`.
-        format: `jsonl` or `parquet` for records; `megatron` or `nanogpt` for ids.
+        format: `jsonl` or `parquet` for records; `megatron`, `nanogpt` or `llmc` for ids.
         out: The folder to write to. Several subsets each get a folder of their name in it.
         executor: Runs the tasks: `Processes()` or `Ray(...)`. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
         subset: Export only this subset.
         measures: Add each document's measures to its record, as fields.
+        drop_mask: Write the ids of conversations, though no format of ids holds their mask.
 
     Returns:
         The files written. Within a subset, their names sort in corpus order.
     """
     require_choice("--format", format, tuple(SUFFIXES))
     require(not measures or SUFFIXES[format] != ".bin", "--measures goes with --format jsonl or parquet")
+    require(not drop_mask or SUFFIXES[format] == ".bin", "--drop-mask goes with --format megatron, nanogpt or llmc")
     chain, download = workspace.chain(), workspace.downloaded()
     download.check_subset(subset)
     tokens = chain.require(TokenizeManifest) if SUFFIXES[format] == ".bin" else None
     shards, written = [] if tokens else current_shards(chain), {}
     subsets = [subset] if subset else list(download.reads)
+    if tokens and not drop_mask:
+        _check_masks(tokens, subsets, format)
     chain.tell_of_lapses(progress)
     if measures:
         shards = with_measures(

@@ -12,7 +12,7 @@ from corpus_cli.core import token_files
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import atomic_path, read_range
 from corpus_cli.core.manifest import TokenFile, TokenizeManifest
-from corpus_cli.core.tasks import Progress, Tick, ticker
+from corpus_cli.core.tasks import Progress, ticker
 from corpus_cli.core.workspace import Workspace
 
 MEGATRON_TYPES = {2: 8, 4: 4}  # Its codes for uint16 and int32, by their width.
@@ -38,15 +38,14 @@ def _write_index(index: BinaryIO, workspace: Workspace, files: list[TokenFile], 
         index.write(np.arange(first, min(first + PIECE, documents + 1), dtype="<i8").data)
 
 
-def _write_ids(
-    output: BinaryIO, workspace: Workspace, manifest: TokenizeManifest, split: str, width: int, tick: Tick
-) -> None:
+def stored_ids(workspace: Workspace, manifest: TokenizeManifest, split: str) -> Iterator[bytes]:
+    """The bytes of all the ids of a split, in chunks."""
+    width = np.dtype(manifest.vocabulary.dtype).itemsize
     for file in manifest.files(split):
         if not token_files.is_intact(workspace.root, file, manifest.vocabulary):
             raise CorpusError(f"{workspace.root / file.path} has changed or is missing; run `corpus tokenize`")
         with (workspace.root / file.path).open("rb") as source:
-            for chunk in read_range(source, file.layout.tokens, file.token_count * width):
-                tick(output.write(chunk))
+            yield from read_range(source, file.layout.tokens, file.token_count * width)
 
 
 def export_ids(
@@ -58,8 +57,6 @@ def export_ids(
             f"nanoGPT reads 16-bit ids, and {manifest.vocabulary.source} has {manifest.vocabulary.size:,} tokens; "
             "use --format megatron, whose .bin is the same stream in 32 bits"
         )
-    if "validation" not in splits and (manifest.files("validation") or not indexed):
-        progress("No document is held out, so there is no validation file; raise tokenize's --validation-fraction.")
     tick = ticker(progress, "export", manifest.tokens * width)
     # No file takes its name until all are written, so a full disk leaves an earlier export whole.
     with ExitStack() as renames:
@@ -67,7 +64,8 @@ def export_ids(
             # They are renamed in reverse, the index after its ids.
             index = renames.enter_context(atomic_path(path.with_suffix(".idx"))) if indexed else None
             with renames.enter_context(atomic_path(path)).open("wb") as output:
-                _write_ids(output, workspace, manifest, split, width, tick)
+                for chunk in stored_ids(workspace, manifest, split):
+                    tick(output.write(chunk))
             if index:
                 with index.open("wb") as output:
                     _write_index(output, workspace, manifest.files(split), width)
