@@ -102,11 +102,8 @@ def _from_disk(name: str) -> tuple[str, bytes, Configs]:
     if path.name in _OTHER_FORMS:
         raise CorpusError(f"{path} is not a {TOKENIZER}", ("give its folder, which has one, as ", Flag("tokenizer")))
     beside = [path.with_name(file) for file in (*_CONFIGS, _LEGACY_TOKENS)]
-    return (
-        name,
-        path.read_bytes(),
-        parse_configs(name, {file.name: file.read_bytes() for file in beside if file.is_file()}),
-    )
+    configs = {file.name: file.read_bytes() for file in beside if file.is_file()}
+    return name, path.read_bytes(), parse_configs(name, configs)
 
 
 def read_tokenizer(name: str) -> tuple[str, bytes, Configs]:

@@ -83,7 +83,9 @@ def _of_tokenizer(source: str, config: dict[str, Any], choice: str | None) -> di
     else:
         from corpus_cli.core.net import models
 
-        files = models.model_files(source, [_FILE, _LEGACY, *names])[1]
+        # The client warns if it finds none of the files that it is asked for.
+        files = models.model_files(source, [vocabulary.TOKENIZER, _FILE, _LEGACY, *names])[1]
+        files.pop(vocabulary.TOKENIZER, None)
     legacy = {_LEGACY: files.pop(_LEGACY, b"{}")}
     found = {
         DEFAULT if file == _FILE else Path(file).stem: _text(data, f"{source}/{file}") for file, data in files.items()
