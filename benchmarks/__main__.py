@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import (
     compare,
+    conversations,
     filter_steps,
     filtering,
     gpu,
@@ -31,6 +32,7 @@ OWN += [streaming.crowded, stages.scale, stages.long_documents, many_documents.m
 OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
 OWN += [small_files.small_files]
 OWN += [passages.passages]
+OWN += [conversations.conversations]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
 OWN += [steering.steering]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]

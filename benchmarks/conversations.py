@@ -1,6 +1,7 @@
 """Tokenizing conversations."""
 
 import json
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,7 +15,7 @@ CONVERSATIONS = 20_000
 LENGTHS = (200, 800, 100, 600)  # Characters in each message.
 
 
-def _contents(shards: list[Path]):
+def _contents(shards: list[Path]) -> Iterator[list[str]]:
     for shard in shards:
         with (zstandard.open if shard.suffix == ".zst" else open)(shard, "rt", encoding="utf-8") as lines:
             for text in (json.loads(line)["text"] for line in lines):

@@ -59,6 +59,7 @@ eos-token = "</s>"
 bos-token = "<s>"
 validation-fraction = 0.25
 engine = "gigatoken"
+chat-template = "rag"
 """
 
 
@@ -86,7 +87,7 @@ def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, 
             base_url="https://host.example/",
         ),
         DedupSettings(3, 1, 64, 16, True, (f"{tmp_path}/exam.jsonl",), 8, 10**9, True, 9, True, True),
-        TokenizeSettings(f"{tmp_path}/words", "</s>", "<s>", 0.25, "gigatoken"),
+        TokenizeSettings(f"{tmp_path}/words", "</s>", "<s>", 0.25, "gigatoken", "rag"),
     )
 
 

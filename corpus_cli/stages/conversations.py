@@ -40,9 +40,9 @@ def tally_of(numbers: Sequence[int], documents: list[np.ndarray], masks: list[np
 
 def subsets_that_open_with_one(shards: list[Shard]) -> frozenset[str]:
     found = set()
-    for subset, shard in {shard.raw.subset: shard for shard in reversed(shards)}.items():
+    for subset, shard in {shard.raw.subset: shard for shard in reversed(shards) if not shard.raw.extractor}.items():
         with suppress(CorpusError, OSError), advancing(silent):  # Its task will meet the same fault, and explain it.
-            shard.check_edits()
+            shard.check() if shard.kept else shard.check_edits()
             if (batch := next(iter(shard.documents()), None)) and Conversation in map(type, batch.texts):
                 found.add(subset)
     return frozenset(found)
