@@ -50,7 +50,7 @@ def write_recipe(folder, sources):
 
 def assert_whole(root, unbroken):
     assert status(Workspace(root)) == unbroken and verify(Workspace(root))
-    assert not [*root.rglob("*scratch"), *root.rglob("*.partial*")]
+    assert not [*root.rglob("*.scratch"), *root.glob("dedup/scratch/*"), *root.rglob("*.partial*")]
 
 
 @pytest.fixture(scope="module")

@@ -267,7 +267,7 @@ def test_a_killed_run_keeps_its_finished_parts_and_checks_them(tmp_path, cut_at,
             time.sleep(0.02)
         process.send_signal(signal.SIGKILL)
     prune(workspace)
-    assert not workspace.offers.exists() and not list(folder.glob(".*"))
+    assert not list(workspace.root.glob("offers*")) and not list(folder.glob(".*"))
     receipts = list(folder.glob("*.json"))
     with receipts[0].with_suffix(".h5").open("r+b") as file:
         file.seek(4100)
@@ -310,9 +310,7 @@ class Watched(Signing):
     """Slow signing, which notes who made each part and how many copies lay on disk then."""
 
     def make(self, shard, receipt_path):
-        copies = len(
-            {path.stem for path in Workspace(shard.root).offers.glob("*/*") if path.suffix in (".copy", ".spare")}
-        )
+        copies = len({path.stem for path in shard.root.glob("offers*/*/*") if path.suffix in (".copy", ".spare")})
         with Path(shard.root, "log").open("a") as log:
             log.write(f"{os.getpid()} {shard.part.first} {copies}\n")
         time.sleep(0.02)
@@ -335,7 +333,7 @@ def test_every_worker_takes_parts_and_few_are_copied_at_a_time(tmp_path, cut_at,
 
 def test_a_damaged_copy_is_never_read(tmp_path, cut_at, monkeypatch):
     def damaging(*arguments):
-        for path in workspace.offers.rglob("*.copy"):
+        for path in workspace.root.glob("offers*/*/*.copy"):
             path.write_bytes(path.read_bytes().replace(b" a", b" b"))
         return readable(*arguments)
 

@@ -368,7 +368,7 @@ def test_a_kill_between_the_tables_and_the_same_command_give_the_same_hashes(bui
     arguments = "build", folder / "recipe.toml", "--dir", tmp_path, "--workers", 1
     assert stop("*/tombstones.csv", signal.SIGKILL, *arguments).returncode == -signal.SIGKILL
     build(Workspace(tmp_path), plan, Processes(2))
-    assert status(Workspace(tmp_path)) == expected and not list(tmp_path.rglob("*scratch"))
+    assert status(Workspace(tmp_path)) == expected and not list(tmp_path.rglob("*.scratch"))
 
 
 def test_a_lock_rebuilds_the_cuts_and_damage_to_them_is_refused_and_mended(built, tmp_path):

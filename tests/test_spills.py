@@ -114,7 +114,7 @@ def test_damage_to_the_judges_rows_stops_it(tmp_path, monkeypatch, cut):
                 os.ftruncate(descriptor, 0)
 
     texts = [f"page {number}" for number in range(2000)]  # 1MiB holds 1,024 rows.
-    with pytest.raises(CorpusError, match="scratch is damaged"):
+    with pytest.raises(CorpusError, match=r"scratch.* is damaged"):
         judge(fetched(tmp_path, [texts, texts]), progress=harm, memory=MIB)
 
 

@@ -1,10 +1,8 @@
-"""Files that are whole or absent, their hashes, and locks that die with their process."""
+"""Files that are whole or absent, and their hashes."""
 
 import errno
-import fcntl
 import hashlib
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,10 +12,11 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 from corpus_cli.core.errors import CorpusError, UsageError
+from corpus_cli.core.file_locks import locked as locked
+from corpus_cli.core.scratch import SCRATCH_PATTERN, unique_name
 
 T = TypeVar("T")
 CHUNK = 1 << 20
-SCRATCH_PATTERN = ".*.scratch"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _syncs = ContextVar("syncs", default=True)
 
@@ -64,7 +63,7 @@ def atomic_path(destination: Path, durable: bool = True) -> Iterator[Path]:
     """A scratch path that takes the destination's name once the block ends well; if durable, on the disk too."""
     durable = durable and _syncs.get()
     destination.parent.mkdir(parents=True, exist_ok=True)
-    scratch = destination.with_name(SCRATCH_PATTERN.replace("*", secrets.token_hex(8)))
+    scratch = destination.with_name(SCRATCH_PATTERN.replace("*", unique_name()))
     try:
         with writing_to(destination):
             yield scratch
@@ -139,21 +138,6 @@ def sha256_of(path: Path) -> str | None:
 def fingerprint(*values: Any) -> str:
     """The hash of values as compact JSON with sorted keys."""
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
-
-
-@contextmanager
-def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """Hold a lock, against threads and processes alike. Without `wait`, a taken lock raises BlockingIOError."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-        owner = os.getpid()
-        try:
-            yield
-        finally:
-            # A forked child holds the same open file. So closing is not enough, and the child must not unlock it.
-            if os.getpid() == owner:
-                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def user_cache() -> Path:

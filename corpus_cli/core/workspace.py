@@ -1,7 +1,8 @@
 """A workspace: its folders, its chain of manifests, and the lock that lets one command write at a time."""
 
+import fnmatch
 import os
-import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +15,10 @@ from corpus_cli.core import manifest as manifests
 from corpus_cli.core import overrides
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import SCRATCH_PATTERN, locked, user_path, write_bytes, write_json
+from corpus_cli.core.files import locked, user_path, write_bytes, write_json
 from corpus_cli.core.lock import Lock, read_lock
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, M, Manifest, TokenizeManifest
+from corpus_cli.core.scratch import SCRATCH_PATTERN, sweep, unique_name
 from corpus_cli.core.tables import lacks_text
 
 
@@ -38,13 +40,12 @@ class Workspace:
         self.tokens = self.root / "tokens"
         self.manifests = self.root / "manifests"
         self.filtered = self.manifests / "filtered.csv"
-        self.scratch = self.dedup / "scratch"
-        self.offers = self.root / "offers.scratch"
+        self.scratch = self.dedup / "scratch" / unique_name()
         self.listings = self.root / "listings"
         self._writing = False
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Workspace, (self.root,)  # Tasks need the folders alone.
+    def __reduce__(self) -> tuple[type, tuple[Path], dict[str, Path]]:
+        return Workspace, (self.root,), {"scratch": self.scratch}  # Tasks need the folders alone.
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
@@ -80,12 +81,18 @@ class Workspace:
         """What a stage that is run without flags takes: the lock's settings, else its last ones, else None."""
         return getattr(self.lock, kind.stage) if self.lock else getattr(self.remembered(kind), "settings", None)
 
+    @property
+    def is_read_only(self) -> bool:
+        return self.root.is_dir() and not os.access(self.root, os.W_OK)
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Be the only writer, and clear what a killed one left behind."""
         if self._writing:
             yield
             return
+        if self.is_read_only:
+            raise CorpusError(f"{self.root} is read-only, and this command writes there", "work on a copy of it")
         with ExitStack() as stack:
             for _ in range(30):  # The workers of a killed command take a moment to follow it.
                 try:
@@ -96,6 +103,7 @@ class Workspace:
             else:
                 raise CorpusError(f"another command is working in {self.root}", "wait for it, or choose another --dir")
             self._sweep()
+            self.scratch = self.scratch.with_name(unique_name())  # A task that outlives its command keeps the old one.
             self._writing = True
             stack.callback(setattr, self, "_writing", False)
             yield
@@ -114,17 +122,31 @@ class Workspace:
             (chain := self.chain()).require(DownloadManifest)
             yield chain
 
+    @contextmanager
+    def studying(self) -> Iterator[Chain]:
+        """`continuing`, for a command that publishes nothing. A read-only workspace has its scratch files elsewhere."""
+        if not self.is_read_only:
+            with self.continuing() as chain:
+                yield chain
+            return
+        if (chain := self.chain()).has_tokens_alone:
+            raise lacks_text(self.root)
+        chain.require(DownloadManifest)
+        with tempfile.TemporaryDirectory(prefix="corpus-") as folder, ExitStack() as stack:
+            stack.callback(setattr, self, "scratch", self.scratch)
+            self.scratch = Path(folder, "scratch")
+            yield chain
+
     def _adopt_overrides(self, lock: Lock) -> None:
         for kind in overrides.KINDS:
             if getattr(lock, kind) and not overrides.recorded(self.root, kind):
                 overrides.record(self.root, kind, getattr(lock, kind))
 
     def _sweep(self) -> None:
-        for folder in (self.scratch, self.offers):
-            shutil.rmtree(folder, ignore_errors=True)
+        sweep([*self.dedup.glob("scratch/*"), *self.root.glob("offers*.scratch")])
         for folder in (self.raw, self.pages, self.filter, self.dedup, self.tokens, self.manifests):
-            for leftover in folder.rglob(SCRATCH_PATTERN):
-                leftover.unlink(missing_ok=True)
+            for parent, _, names in os.walk(folder):  # Unlike `rglob`, it bears with folders that another node deletes.
+                sweep(Path(parent, name) for name in fnmatch.filter(names, SCRATCH_PATTERN))
 
     def begin(self, kind: type[Manifest]) -> None:
         """Mark a stage as under way until it publishes, so that `prune` leaves its finished tasks alone."""

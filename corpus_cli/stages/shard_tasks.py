@@ -1,6 +1,5 @@
 """Work that is done once for each shard, and kept: signing, screening, measuring and tokenizing."""
 
-import secrets
 import shutil
 from contextlib import ExitStack
 from functools import partial
@@ -9,9 +8,11 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.folders.shards import check_folders
 from corpus_cli.core.manifest import Manifest
-from corpus_cli.core.receipts import cached
+from corpus_cli.core.receipts import cached, read_receipt
+from corpus_cli.core.scratch import unique_name
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, advance, ticker
@@ -78,6 +79,11 @@ class _Help(NamedTuple):
     number: int
     jobs: list[Job[Any]]
 
+    @property
+    def is_optional(self) -> bool:
+        """An executor may leave it out, or end it early."""
+        return True
+
 
 def _own(task: ShardTask[R], part_bytes: int, item: _Own) -> tuple[R, bool]:
     shard, entry, offers = item
@@ -95,7 +101,13 @@ def _own(task: ShardTask[R], part_bytes: int, item: _Own) -> tuple[R, bool]:
             return task.make(shard, path)
 
         is_intact, vouched = partial(task.is_intact, shard.root), entry and partial(task.agrees, entry=entry)
-        receipt, is_new = cached(path, task.receipt, make, is_intact, vouched)
+        try:
+            receipt, is_new = cached(path, task.receipt, make, is_intact, vouched)
+        except (CorpusError, OSError):
+            # A builder on another node, which our lock did not stop, deletes the parts once it has joined them.
+            if not (job and (theirs := read_receipt(path, task.receipt)) and is_intact(theirs)):
+                raise
+            receipt, is_new = theirs, False
     task.finish(shard.root, receipt)
     if job:
         delete_parts(job.prefix(path))
@@ -125,10 +137,10 @@ def run_on_shards(
     extract_shards([shard for shard in shards if not task.receipt_path(shard).exists()], executor, progress)
     entries = {entry.name: entry for entry in last.entries} if last else {}
     tick = ticker(progress, task.step, sum(shard.raw.raw_bytes for shard in shards))
-    run, owners = secrets.token_hex(8), []  # A task that outlives its command must not meet the next one's offers.
+    run, owners = f"offers-{unique_name()}.scratch", []  # No other command's tasks may meet these offers.
     for index, shard in enumerate(shards):
         is_large = shard.is_read_raw and shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES
-        offers = Offers(Workspace(shard.root).offers / f"{run}-{index}") if is_large else None
+        offers = Offers(shard.root / run / str(index)) if is_large and not Workspace(shard.root).is_read_only else None
         owners.append(_Own(shard, entries.get(shard.raw.name), offers))
     items = [*owners, *_helpers(task, owners, executor.workers)]
     try:

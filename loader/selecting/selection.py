@@ -4,7 +4,6 @@ The index is named by all that it depends on: the tokens, the condition and the 
 time that it is opened, which needs no lock, so a read-only cache serves the indexes that it has.
 """
 
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,9 +11,10 @@ import numpy as np
 from msgspec import Struct
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import SCRATCH_PATTERN, fingerprint, locked
+from corpus_cli.core.files import fingerprint, locked
 from corpus_cli.core.manifest import Stored, TokenizeManifest
 from corpus_cli.core.receipts import read_receipt, write_receipt
+from corpus_cli.core.scratch import ABANDONED_AFTER, SCRATCH_PATTERN, clear_leftovers, is_idle, sweep
 from corpus_cli.core.settings import require
 from corpus_cli.core.shards import Shard, shards_after
 from corpus_cli.core.tables import intact, stored_file
@@ -26,7 +26,6 @@ from loader.stored.view import Selection
 from loader.stored.workspaces import Prepared
 
 VERSION = 1
-ABANDONED = 24 * 3600  # Seconds. A younger scratch file may be another node's, where locks hold within a node alone.
 
 
 class _Index(Struct, frozen=True):
@@ -52,10 +51,9 @@ def _shards(data: Prepared, subset: str | None) -> list[Shard]:
 def _write(folder: Path, data: Prepared, shards: list[Shard], where: str) -> None:
     from loader.selecting.conditions import verdicts  # It imports pyarrow and DuckDB.
 
-    for leftover in (*folder.glob(SCRATCH_PATTERN), *(folder.parent / "measures").glob(SCRATCH_PATTERN)):
-        with suppress(FileNotFoundError):
-            if time.time() - leftover.stat().st_mtime > ABANDONED:
-                leftover.unlink()
+    clear_leftovers(folder)
+    # Other conditions, under other locks, write measures too.
+    sweep(path for path in (folder.parent / "measures").glob(SCRATCH_PATTERN) if is_idle(path, ABANDONED_AFTER))
     documents = tokens = 0
     with stored_file(folder, folder / "borders") as borders, stored_file(folder, folder / "starts") as starts:
         borders.write(bytes(INDEX.itemsize))

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import SCRATCH_PATTERN, atomic_file, locked
+from corpus_cli.core.files import atomic_file, locked
+from corpus_cli.core.scratch import clear_leftovers
 from corpus_cli.core.token_files import INDEX
 from loader.options import cache_errors
 from loader.permutation import key_of
@@ -95,8 +96,7 @@ class CachedIndex:
         raise CorpusError(f"{self._folder} does not read back as it was written", "check that disk")
 
     def _write(self) -> None:
-        for leftover in self._folder.glob(SCRATCH_PATTERN):
-            leftover.unlink()
+        clear_leftovers(self._folder)
         rows = total = 0
         with atomic_file(self._folder / "rows") as row_file, atomic_file(self._folder / "pieces") as piece_file:
             for counts, pieces in packed_groups(self._view, self._capacity):

@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from corpus_cli.core.errors import CorpusError, UsageError
-from corpus_cli.core.files import SCRATCH_PATTERN, locked
+from corpus_cli.core.files import locked
+from corpus_cli.core.scratch import clear_leftovers
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.tasks import advance
 
@@ -119,8 +120,7 @@ class Cache:
             if size > claimed:
                 claimed = claim(folder, size)
 
-        for leftover in folder.glob(SCRATCH_PATTERN):
-            leftover.unlink()
+        clear_leftovers(folder)
         try:
             entry.build(folder, need)
         finally:

@@ -41,7 +41,7 @@ def publish(workspace: Workspace, manifest: DedupManifest, spared: Spared) -> De
         write_receipt(path, _Receipt(spared))
     manifest = workspace.publish(manifest)
     for other in set(workspace.dedup.glob("spared-*.json")) - {path}:
-        other.unlink()
+        other.unlink(missing_ok=True)
     return manifest
 
 

@@ -111,6 +111,7 @@ class Screen(ShardTask[Hits]):
     step, receipt, checks_when_reused = "screen", Hits, False
     sets: list[Stored]
     width: int
+    scratch: Path = Path()  # Where `make` finds the sets' runs of words.
 
     def receipt_path(self, shard: Shard) -> Path:
         hashes = [stored.sha256 for stored in self.sets]
@@ -118,7 +119,7 @@ class Screen(ShardTask[Hits]):
         return shard.root / "dedup" / "contamination" / f"{key}.json"
 
     def make(self, shard: Shard, receipt_path: Path) -> Hits:
-        scratch = Workspace(shard.root).scratch
+        scratch = self.scratch
         known = read_spill(scratch / "known", np.uint64)
         items, starts = (read_spill(scratch / name, np.int64) for name in ("items", "starts"))
         shift = 65 - (len(starts) - 1).bit_length()
@@ -150,6 +151,7 @@ def screen_shards(
         return None
     _write_runs(workspace.scratch, sets, width, progress)
     preload(text_kernels.first_shared)
-    hits, _ = run_on_shards(Screen(sets, width), shards, executor, progress, workspace.remembered(DedupManifest))
+    screen = Screen(sets, width, workspace.scratch)
+    hits, _ = run_on_shards(screen, shards, executor, progress, workspace.remembered(DedupManifest))
     names = unique_names([SourceFile(stored.path) for stored in sets])
     return Screening(names, [workspace.root / stored.path for stored in hits])

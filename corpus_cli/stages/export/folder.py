@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from corpus_cli.core.errors import CorpusError, some
-from corpus_cli.core.files import SCRATCH_PATTERN, locked
+from corpus_cli.core.files import locked
+from corpus_cli.core.scratch import clear_leftovers
 from corpus_cli.core.tasks import Progress
 
 
@@ -41,8 +42,7 @@ def claimed(out: Path, paths: list[Path], progress: Progress) -> Iterator[None]:
             raise CorpusError(
                 f"{out} holds {some(others)}, which would pass for part of this export; use an empty folder"
             )
-        for leftover in out.glob(SCRATCH_PATTERN):
-            leftover.unlink(missing_ok=True)
+        clear_leftovers(out)
         try:
             yield
         except OSError as error:

@@ -17,11 +17,11 @@ from corpus_cli.core.kept import absent_records, write_kept
 from corpus_cli.core.manifest import Stored
 from corpus_cli.core.query import view
 from corpus_cli.core.receipts import cached, read_receipt, write_receipt
+from corpus_cli.core.scratch import unique_name
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import intact, record_of
 from corpus_cli.core.tasks import advance, advancing, silent
 from corpus_cli.core.web import pages
-from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download.discarding import Fetch
 from corpus_cli.stages.filter.judging import Judge, Verdicts
 from corpus_cli.stages.filter.measuring import Measure, MeasuredShard
@@ -84,7 +84,7 @@ class Keeper:
 
     def _absent(self, shard: Shard, judge: Judge | None) -> np.ndarray:
         assert shard.measures
-        scratch = Workspace(shard.root).scratch / f"early-{shard.raw.name}"
+        scratch = shard.root / "filter" / f".{unique_name()}.scratch"
         judging, schema = self.judgings[shard.raw.subset], view.stored_schema([shard.root / shard.measures.path])
         try:
             verdicts = (judge := judge or Judge(judging, schema))(shard, scratch)

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress
+from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.filter.measuring import Measure
 from corpus_cli.stages.shard_tasks import run_on_shards
 
@@ -15,6 +17,12 @@ def measured(shards: list[Shard], executor: Executor, progress: Progress) -> lis
     A filter's own files are not hashed here, so that the caller can do it in its tasks.
     """
     lacking = [shard.unjudged().uncut() for shard in shards if not shard.measures]
+    absent = (shard for shard in lacking if not Measure({}).receipt_path(shard).exists())
+    if (shard := next(absent, None)) and Workspace(shard.root).is_read_only:
+        raise CorpusError(
+            f"{shard.root} is read-only, and this needs its documents' sizes and fields, which are not stored yet",
+            "have someone who can write there run `corpus report` once, or work on a copy",
+        )
     made = iter(run_on_shards(Measure({}), lacking, executor, progress).receipts if lacking else ())
     return [
         shard if shard.measures else replace(shard, measures=(its := next(made)).measures, counts=its.counts)

@@ -140,7 +140,7 @@ def with_measures(workspace: Workspace, shards: list[Shard], executor: Executor,
 
     if all(shard.measures or Measure({}).receipt_path(shard.uncut()).exists() for shard in shards):
         return measured(shards, executor, silent)
-    with workspace.continuing():  # Without the lock, the next writer would take the scratch files for leftovers.
+    with workspace.studying():  # Without the lock, the next writer would take the scratch files for leftovers.
         progress("Storing each document's size and fields. Later commands reuse them.")
         return measured(shards, executor, progress)
 

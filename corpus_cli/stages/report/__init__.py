@@ -32,7 +32,7 @@ def report(
     """
     path = user_path(out or workspace.root / "report.html").resolve()
     require(not path.is_dir(), f"{path} is a folder; give --out a file, such as {path / 'report.html'}")
-    with workspace.continuing() as chain:
+    with workspace.studying() as chain:
         chain.before(DedupManifest)
         filtered = chain.held(FilterManifest) if chain.states[FilterManifest] == CURRENT else None
         shards = measured(shards_after(chain, chain.current(), overridden=True), executor, progress)
