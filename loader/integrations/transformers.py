@@ -150,7 +150,7 @@ class TokenTrainer(Trainer):
         return batches, labels
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:
-        """Masks can leave no label at all, and 0 / 0 would spoil the weights."""
+        """Masks can leave no label at all, and 0 / 0 would make the loss NaN."""
         count = super()._get_num_items_in_batch(batch_samples, device)
         return None if count is None else count.clamp(min=1)
 

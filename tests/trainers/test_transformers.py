@@ -176,8 +176,8 @@ def test_a_batch_that_grows_far_keeps_its_steps_whole(data):
 
 def test_a_step_with_no_labels_leaves_the_weights_alone(data):
     everything = [f"part-00{shard}.jsonl:{record}" for shard in range(2) for record in range(1, 61)]
-    trainer = trainer_of(data, args={"max_steps": 1}, exclude=everything)
-    trainer.train()
+    trainer = trainer_of(data, args={"max_steps": 1, "logging_nan_inf_filter": False}, exclude=everything)
+    assert trainer.train().training_loss == 0
     assert_same_weights(trainer.model, llama())
 
 
