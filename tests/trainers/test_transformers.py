@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from corpus_cli import TokenizeSettings, tokenize
 from loader import CorpusError, Source, TokenLoader
+from tests.chats import conversations, of_messages
 from tests.trainers.support import (
     RAMP,
     SIZES,
@@ -171,6 +173,17 @@ def test_a_batch_that_grows_far_keeps_its_steps_whole(data):
     trainer = trainer_of(data, args={"max_steps": 3}, **sizes)
     trainer.train()
     batches = steps_of(data, 3, global_batch_size=sizes["global_batch_size"], document_ids=True)
+    assert_same_weights(trainer.model, plainly_trained(batches))
+
+
+def test_conversations_train_their_answers_alone_with_equal_weights(tmp_path):
+    chats = of_messages(tmp_path, conversations(1, 10))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content ~ eos_token }}{% endfor %}"
+    tokenize(chats, TokenizeSettings("bytes", chat_template=template))
+    trainer = trainer_of(chats.root, args={"max_steps": 3}, packing="best_fit")
+    trainer.train()
+    batches = steps_of(chats.root, 3, packing="best_fit", document_ids=True)
+    assert any(row.eq(-100).all() for batch in batches for row in batch["labels"])
     assert_same_weights(trainer.model, plainly_trained(batches))
 
 
