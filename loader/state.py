@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import UsageError
@@ -49,6 +49,40 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     )
 
 
+class Cursor(Struct, frozen=True, array_like=True):
+    """A place between two documents of a streamed source's strand (streamed/strands.py)."""
+
+    file: int = 0  # Among the strand's.
+    record: int = 0  # The last one of that file before the cursor.
+    text: int = 0  # Bytes of the strand's documents before it.
+    offset: int = 0  # Of JSONL, decompressed: the start of a line shortly before the next document, and its number.
+    line: int = 1
+    records: int = 0  # Of that file before the cursor, and the bad ones among them.
+    bad: int = 0
+
+
+class Lane(Struct, frozen=True, array_like=True):
+    """The `index`-th strand of a group of files, and where its next block begins."""
+
+    group: int
+    index: int
+    cursor: Cursor
+
+
+class Queue(Struct, frozen=True, array_like=True):
+    """The strands that give blocks in turn, and the one that joins them next."""
+
+    lanes: list[Lane]
+    group: int
+    index: int
+
+
+class WindowStart(Struct, frozen=True):
+    queue: Queue
+    carried: int = 0  # The blocks that hold the tail of the window before.
+    skipped: int = 0  # The ids of the first of them that are no part of that tail.
+
+
 class ShuffleWindow(Struct, frozen=True):
     """A place in a streamed source: the `index`-th window of a group of files, and its rows among the source's."""
 
@@ -57,6 +91,7 @@ class ShuffleWindow(Struct, frozen=True):
     index: int = 0
     first_row: int = 0
     rows: int | None = None  # Unknown until its blocks are tokenized.
+    start: WindowStart | UnsetType = UNSET  # Of a window that is sized by text, but for a pass's first. Its group is 0.
 
 
 class SourceState(Struct, frozen=True, omit_defaults=True):

@@ -58,7 +58,7 @@ class TokenLoader:
         tokenizer: For raw sources: a Hub name, a tokenizer.json, a folder or "bytes". By default, the workspaces'.
         eos_token: The token that ends a document, if the tokenizer's configs name none or another.
         bos_token: A token to put before each document.
-        engine: What tokenizes raw sources: "tokenizers" or "gigatoken".
+        engine: What tokenizes raw sources: "tokenizers", "gigatoken", or "auto" for the fastest that fits.
         cache_dir: For streamed blocks and large packing indexes. By default $CORPUS_CACHE, else ~/.cache/corpus.
         cache_limit: The most that streamed blocks may take, in bytes or as in "50GiB".
         block_size: The text in one block of a raw Parquet file. It is part of the order.
@@ -103,7 +103,7 @@ class TokenLoader:
         tokenizer: StrPath | None = None,
         eos_token: str | None = None,
         bos_token: str | None = None,
-        engine: str = "tokenizers",
+        engine: str = "auto",
         cache_dir: StrPath | None = None,
         cache_limit: int | str | None = None,
         block_size: int | str = "32MiB",

@@ -33,6 +33,7 @@ def publish(hub, shards=SHARDS, form="jsonl"):
 
 def stream(source, cache, **options):
     usual = {"context_length": LENGTH, "global_batch_size": 4, "tokenizer": "bytes", "shuffle_window": 2}
+    usual["block_size"] = 10_000  # About one of SHARDS.
     return TokenLoader(source, cache_dir=cache, **usual | options)
 
 

@@ -12,19 +12,24 @@ import zstandard
 
 from corpus_cli.core.files import locked
 from loader import CorpusError, Source
-from loader.streamed import cache, warming
+from loader.streamed import cache, text_blocks, warming
 from loader.streamed.cache import Cache, CacheEntry
 from tests.crowd import crowd
 from tests.streams import FORK, SHARDS, SPLIT, publish, row_ids, stream, take, wait_for
 from tests.support import prose, write_shards
 
-ONE_WINDOW = 90_000  # Room for one window of SHARDS, and not for two.
+ONE_WINDOW = 140_000  # Room for one window of SHARDS with the block that it carries, and not for two.
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(cache, "GRACE", 0.05)
     monkeypatch.setattr(warming, "WATCH_EVERY", 0.02)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(text_blocks, "PATIENCE", 0.05)
 
 
 def on_disk(folder):
@@ -91,20 +96,29 @@ def test_a_window_far_larger_than_its_files_suggest_is_refused_when_it_is_met(tm
         take(stream(tmp_path / "a.jsonl.zst", tmp_path / "cache", cache_limit=ONE_WINDOW), 1)
 
 
-@pytest.mark.parametrize(("form", "limit"), [("jsonl", ONE_WINDOW), ("parquet", 56_000), ("jsonl", 150_000)])
-def test_ranks_in_lockstep_stay_within_a_tight_limit_and_never_deadlock(hub, tmp_path, monkeypatch, form, limit):
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize(
+    ("form", "limit", "order"), [("jsonl", 92_000, 2), ("parquet", 56_000, 1), ("parquet", 102_000, 2)]
+)
+def test_ranks_in_lockstep_stay_within_a_tight_limit_and_never_deadlock(hub, tmp_path, monkeypatch, form, limit, order):
     """The first rank has read ahead into another window, and rests there, before the others begin."""
     monkeypatch.setattr(cache, "MAX_WAIT_FOR_ROOM", 60)
     publish(hub, form=form)
-    folder, steps, options = tmp_path / "cache", 140, {"block_size": 4000}
+    folder, steps, options = tmp_path / "cache", 140, {"block_size": 4000, "order_version": order}
     expected, barrier = take(stream(SPLIT, tmp_path / "roomy", **options), steps), threading.Barrier(4)
     loaders = [stream(SPLIT, folder, cache_limit=limit, rank=r, world_size=4, **options) for r in range(4)]
 
     def train(loader):
         if loader.rank:
             wait_for(lambda: loaders[0].stats()["cache_misses"] >= 8)
-        with closing(iter(loader)) as feed:
-            return [row_ids(batch) for _, batch in zip(range(steps), feed) if barrier.wait(90) >= 0]
+        try:
+            with closing(iter(loader)) as feed:
+                return [row_ids(batch) for _, batch in zip(range(steps), feed) if barrier.wait(90) >= 0]
+        except threading.BrokenBarrierError:
+            return []
+        except BaseException:
+            barrier.abort()  # So that the test fails at once, and with this error.
+            raise
 
     with ThreadPoolExecutor(4) as pool:
         runs, sizes = [pool.submit(train, loader) for loader in loaders], []

@@ -7,16 +7,17 @@ from types import SimpleNamespace
 
 import gigatoken
 import pytest
-import tokenizers
 
+from corpus_cli.core import engines
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import TokenizeManifest
 from corpus_cli.core.settings import TokenizeSettings
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.tokenize import tokenize
+from corpus_cli.stages.verify import pin
 from tests.streams import stream, take
 from tests.support import prepare, prose, stored_documents, write_shards
-from tests.test_tokenize import SHARDS, handmade
+from tests.test_tokenize import SHARDS, directly, handmade
 
 pytestmark = pytest.mark.tokenizers
 
@@ -44,14 +45,33 @@ def test_gigatoken_gives_the_same_data_set_in_files_of_its_own_and_is_recorded(t
     assert manifest.settings.engine == "gigatoken" and "gigatoken" in manifest.libraries
 
 
+def spoil_gigatoken(monkeypatch, mark):
+    def faulty(spec, real=gigatoken.Tokenizer.from_json):
+        tokenizer = real(spec)
+        return SimpleNamespace(
+            encode=lambda text: tokenizer.encode(text.replace(mark, "?")),
+            encode_batch=lambda texts, **how: tokenizer.encode_batch([t.replace(mark, "?") for t in texts], **how),
+        )
+
+    monkeypatch.setattr(gigatoken, "Tokenizer", SimpleNamespace(from_json=faulty))
+
+
+@pytest.fixture
+def beside_transformers(monkeypatch):
+    """The choice is made as under tokenizers 0.x. The reference stays the release that is installed."""
+    monkeypatch.setattr(engines, "IS_FAST", False)
+
+
+def said_by(root, tokenizer, **settings):
+    said = []
+    done = tokenize(Workspace(root), TokenizeSettings(tokenizer, **settings), progress=said.append)
+    return done, "\n".join(line for line in said if isinstance(line, str))
+
+
 @pytest.mark.parametrize(("mark", "blamed"), [("👨", "the probe"), ("MARK", r"a document of \S*part-001")])
 @pytest.mark.parametrize("place", ["tokenize", "loader"])
 def test_a_mismatch_on_a_probe_or_in_a_shard_stops_the_work(tmp_path, monkeypatch, small_bpe, mark, blamed, place):
-    def faulty(spec, real=gigatoken.Tokenizer.from_json):
-        tokenizer = real(spec)
-        return SimpleNamespace(encode=lambda text: tokenizer.encode(text.replace(mark, "?")))
-
-    monkeypatch.setattr(gigatoken, "Tokenizer", SimpleNamespace(from_json=faulty))
+    spoil_gigatoken(monkeypatch, mark)
     shards = [prose(0, 5), prose(1, 400, (3, 5)) + [f"MARK {text}" for text in prose(2, 400, (3, 5))]]
     fix = {"tokenize": "--engine tokenizers", "loader": "engine='tokenizers'"}[place]
     with pytest.raises(CorpusError, match=f"different ids for {blamed}.*use {fix}"):
@@ -59,7 +79,7 @@ def test_a_mismatch_on_a_probe_or_in_a_shard_stops_the_work(tmp_path, monkeypatc
             prepare(tmp_path, shards, tokenizer=small_bpe, engine="gigatoken")
         else:
             write_shards(tmp_path / "raw", shards)
-            take(stream(tmp_path / "raw", tmp_path / "cache", tokenizer=small_bpe, engine="gigatoken"), 1)
+            take(stream(tmp_path / "raw", tmp_path / "cache", tokenizer=small_bpe, engine="gigatoken"), 2000)
     assert not (tmp_path / "data/manifests/tokenize.json").exists()
 
 
@@ -74,11 +94,40 @@ def test_a_missing_gigatoken_says_how_to_get_it(tmp_path, monkeypatch, small_bpe
         prepare(tmp_path, SHARDS, tokenizer=small_bpe, engine="gigatoken")
 
 
-@pytest.mark.parametrize("engine", ["tokenizers", "gigatoken"])
-def test_the_loader_advises_once_and_only_on_the_slow_engine(tmp_path, small_bpe, engine):
+@pytest.mark.parametrize("engine", ["auto", "tokenizers", "gigatoken"])
+def test_the_loader_says_once_which_engine_it_has_beside_transformers(tmp_path, small_bpe, beside_transformers, engine):
     sources = dict(zip("ab", write_shards(tmp_path / "raw", [prose(0, 20), prose(1, 20)])))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         take(stream(sources, tmp_path / "cache", tokenizer=small_bpe, engine=engine), 50)
-    is_slow = engine == "tokenizers" and tokenizers.__version__.startswith("0.")
-    assert sum("install gigatoken" in str(warning.message) for warning in caught) == is_slow
+    line = {"auto": "The engine is gigatoken", "tokenizers": "use engine='auto'", "gigatoken": "engine"}[engine]
+    assert sum(line in str(warning.message) for warning in caught) == (engine != "gigatoken")
+
+
+@pytest.mark.parametrize(
+    ("case", "line"),
+    [
+        ("sound", "The engine is gigatoken, checked against tokenizers"),
+        ("missing", "is the engine, as gigatoken is not installed"),
+        ("faulty", "is the engine, as gigatoken and tokenizers give different ids for the probe"),
+    ],
+)
+def test_auto_takes_gigatoken_only_where_it_passes(tmp_path, monkeypatch, small_bpe, beside_transformers, case, line):
+    if case == "missing":
+        monkeypatch.setitem(sys.modules, "gigatoken", None)
+    if case == "faulty":
+        spoil_gigatoken(monkeypatch, "👨")
+    texts = [*prose(0, 5), "a 👨 b"]
+    done, said = said_by(root := prepare(tmp_path, [texts]), small_bpe)
+    assert line in said and ("gigatoken" in done.manifest.libraries) == (case == "sound")
+    assert stored_documents(root) == directly(small_bpe, texts, 1256)
+
+
+@pytest.mark.parametrize("first", ["tokenizers", "gigatoken"])
+def test_auto_redoes_no_work_and_changes_no_hash_or_lock(tmp_path, small_bpe, beside_transformers, first):
+    root = prepare(tmp_path, SHARDS, tokenizer=small_bpe, engine=first)
+    before = Workspace(root).require(TokenizeManifest)
+    done, _ = said_by(root, small_bpe)
+    assert (done.shards_tokenized, done.manifest.sha256) == (0, before.sha256)
+    pin(Workspace(root), tmp_path / "data.lock")
+    assert json.loads((tmp_path / "data.lock").read_text())["tokenize"]["engine"] == "tokenizers"

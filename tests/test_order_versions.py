@@ -113,7 +113,9 @@ def test_a_run_changes_its_order_version_only_on_a_remix(spaces):
     assert_no_source_repeats_or_skips(rows, spaces)
 
 
-@pytest.mark.parametrize(("key", "old", "new"), [("plans", 'version":2', 'version":3'), ("sources", '"files"', '"x"')])
+@pytest.mark.parametrize(
+    ("key", "old", "new"), [("plans", 'version":2', 'version":3'), ("sources", 'cut":"text"', 'cut":"x"')]
+)
 def test_a_state_with_an_order_of_a_later_release_is_refused(spaces, tmp_path, key, old, new):
     loader = TokenLoader(spaces["web"].parent / "source", T, 4, tokenizer="bytes", cache_dir=tmp_path)
     state = loader.state_dict()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from loader import CorpusError, Source
-from loader.streamed import source as streaming
+from loader.streamed import file_windows as streaming
 from tests.streams import EOS, FORK, LENGTH, SHARDS, SPLIT, publish, row_ids, stream, take
 from tests.support import prepare, prose, write_shards
 
@@ -27,24 +27,25 @@ def cut(texts):
 
 
 def one_pass(cache, **options):
-    loader = stream(Source(SPLIT, on_exhausted="stop"), cache, global_batch_size=1, **options)
+    loader = stream(Source(SPLIT, on_exhausted="stop"), cache, global_batch_size=1, order_version=1, **options)
     return [tuple(row) for row in take(loader)[:, 0].tolist()], loader.stats()
 
 
 @forms
-@pytest.mark.parametrize("packing", ["concat", "best_fit"])
-def test_world_sizes_and_cold_warm_and_evicting_caches_give_the_same_batches(hub, tmp_path, form, packing):
+@pytest.mark.parametrize(("packing", "version"), [("concat", 1), ("concat", 2), ("best_fit", 2)])
+def test_world_sizes_and_cold_warm_and_evicting_caches_give_the_same_batches(hub, tmp_path, form, packing, version):
     publish(hub, form=form)
-    options = {"packing": packing, "block_size": 4000}
+    options = {"packing": packing, "block_size": 4000, "order_version": version}
     cold = take(stream(SPLIT, tmp_path / "cache", **options), STEPS)
-    for ranks, cache, limit in [(2, "cache", None), (4, "cache", None), (1, "small", 100_000)]:
+    for ranks, cache, limit in [(2, "cache", None), (4, "cache", None), (1, "small", 110_000)]:
         loaders = [
             stream(SPLIT, tmp_path / cache, rank=rank, world_size=ranks, cache_limit=limit, **options)
             for rank in range(ranks)
         ]
         assert np.array_equal(np.concatenate([take(loader, STEPS) for loader in loaders], axis=1), cold)
         assert all(loader.state_dict() == loaders[0].state_dict() for loader in loaders)
-    assert len(list(tmp_path.glob("small/blocks/*/tokens.h5"))) < len(SHARDS)
+    small, roomy = (len(list(tmp_path.glob(f"{cache}/blocks/*/tokens.h5"))) for cache in ("small", "cache"))
+    assert small < roomy
 
 
 @pytest.mark.parametrize(
@@ -55,11 +56,11 @@ def test_world_sizes_and_cold_warm_and_evicting_caches_give_the_same_batches(hub
         ("parquet", 1, "f928f0aa295ffa9d"),
     ],
 )
-def test_the_streamed_order_never_changes(hub, tmp_path, monkeypatch, form, slow_start, digest):
+def test_the_first_streamed_order_never_changes(hub, tmp_path, monkeypatch, form, slow_start, digest):
     assert streaming.SLOW_START == 1 << 24
     monkeypatch.setattr(streaming, "SLOW_START", slow_start)
     publish(hub, form=form)
-    batches = take(stream(SPLIT, tmp_path, seed=7, block_size=1, shuffle_window=3), STEPS)
+    batches = take(stream(SPLIT, tmp_path, seed=7, block_size=1, shuffle_window=3, order_version=1), STEPS)
     assert hashlib.sha256(batches.astype("<u2").tobytes()).hexdigest()[:16] == digest
 
 
@@ -75,7 +76,7 @@ def test_each_seed_and_each_pass_has_its_own_order(hub, tmp_path):
     assert len(set(map(str, passes))) == 4
 
 
-def test_a_pass_loses_only_the_tail_of_each_window_and_counts_it(hub, tmp_path):
+def test_a_pass_of_the_first_order_loses_only_the_tail_of_each_window_and_counts_it(hub, tmp_path):
     publish(hub, SHARDS[:5])
     rows, stats = one_pass(tmp_path)
     deals = (cut(a + b) + cut(c + d) + cut(e) for a, b, c, d, e in permutations(SHARDS[:5]))
@@ -84,7 +85,7 @@ def test_a_pass_loses_only_the_tail_of_each_window_and_counts_it(hub, tmp_path):
     assert stats["tail_tokens"] == tokens - 3 - len(rows) * LENGTH < 3 * LENGTH
 
 
-def test_a_pass_over_parquet_takes_every_row_group_once(hub, tmp_path):
+def test_a_pass_of_the_first_order_over_parquet_takes_every_row_group_once(hub, tmp_path):
     publish(hub, form="parquet")
     rows, _ = one_pass(tmp_path, block_size=1, shuffle_window=1)
     assert Counter(rows) == Counter(row for texts in SHARDS for i in (0, 4, 8) for row in cut(texts[i : i + 4]))
@@ -97,6 +98,7 @@ def test_best_fit_serves_every_document_whole(hub, tmp_path, monkeypatch, slow_s
     publish(hub, shards, "parquet")
     source = Source(SPLIT, on_exhausted="stop")
     options = {"packing": "best_fit", "shift_labels": False, "block_size": 200, "shuffle_window": 4}
+    options["order_version"] = 1
     served = []
     for batch in stream(source, tmp_path, global_batch_size=1, **options):
         served += "".join(chr(id) for id in batch["labels"][0].tolist() if id >= 0).split(chr(EOS))[:-1]
@@ -151,7 +153,7 @@ def test_resuming_fetches_at_most_the_current_window_and_the_prefetch(hub, tmp_p
     loader = stream(SPLIT, tmp_path / "second", global_batch_size=16, micro_batch_size=1, prefetch=prefetch)
     loader.load_state_dict(earlier.state_dict())
     assert np.array_equal(take(loader, 16)[:, 0], expected)
-    assert 2 <= len({seen.path for seen in hub.requests("cdn")}) <= 2 * (1 + prefetch)
+    assert 2 <= len({seen.path for seen in hub.requests("cdn")}) <= 1 + 2 * (1 + prefetch)  # One for the tail.
 
 
 def test_a_resume_reads_the_pinned_commit_after_main_has_moved(hub, tmp_path):
@@ -189,7 +191,9 @@ def test_raw_and_prepared_sources_mix_in_exact_shares_of_tokens(hub, tmp_path):
 
 def test_a_cap_ends_a_raw_source_after_that_many_passes(hub, tmp_path):
     publish(hub, SHARDS[:3])
-    rows = take(stream(Source(SPLIT, max_epochs=2), tmp_path, global_batch_size=1, shuffle_window=1))[:, 0]
+    rows = take(stream(Source(SPLIT, max_epochs=2), tmp_path, global_batch_size=1, shuffle_window=1, order_version=1))[
+        :, 0
+    ]
     assert Counter(map(tuple, rows.tolist())) == Counter(2 * [row for texts in SHARDS[:3] for row in cut(texts)])
 
 

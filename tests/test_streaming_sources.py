@@ -123,7 +123,7 @@ def test_parquet_is_fetched_by_ranges_of_the_text_column_that_are_needed(hub, tm
     for column in (footer.row_group(group).column(1) for group in range(10)):
         columns.add(f"bytes={column.data_page_offset}-{column.data_page_offset + column.total_compressed_size - 1}")
     for steps, groups in [(1, 2), (None, 10)]:
-        take(stream(Source(SPLIT, max_epochs=1), tmp_path, block_size=1, prefetch=0, steps=steps))
+        take(stream(Source(SPLIT, max_epochs=1), tmp_path, block_size=25_000, prefetch=0, steps=steps))
         tail, rest_of_footer, *ranges = [seen.range for seen in hub.requests("cdn")]
         assert tail == f"bytes={len(data) - 65536}-{len(data) - 1}"
         assert rest_of_footer == f"bytes={len(data) - footer.serialized_size - 8}-{len(data) - 65537}"
@@ -132,7 +132,7 @@ def test_parquet_is_fetched_by_ranges_of_the_text_column_that_are_needed(hub, tm
 
 def test_the_next_window_is_fetched_while_the_trainer_is_busy(hub, tmp_path):
     publish(hub, [prose(seed, 60) for seed in range(8)])
-    next(feed := iter(stream(SPLIT, tmp_path, global_batch_size=1)))
+    next(feed := iter(stream(SPLIT, tmp_path, global_batch_size=1, block_size=50_000)))
     wait_for(lambda: len(list(tmp_path.glob("blocks/*/receipt.json"))) == 4)
     feed.close()
     assert len(hub.requests("cdn")) == 4

@@ -80,7 +80,7 @@ def test_the_command_takes_kept_documents_prints_the_eos_and_keeps_its_settings(
     expected = directly(gpt2, TEXTS[:8], 50256)
     assert stored_documents(root) == expected
     assert "<|endoftext|> (id 50256)" in done.stderr
-    assert done.stderr.count("--engine gigatoken") == tokenizers.__version__.startswith("0.")
+    assert done.stderr.count(f"The engine is {'gigatoken' if tokenizers.__version__ < '1' else 'tokenizers'}") == 1
     first, again = json.loads(done.stdout), summary("tokenize", "--dir", root, "--workers", 1)
     assert (first["documents"], first["tokens"]) == (8, sum(map(len, expected)))
     assert again["manifest_sha256"] == first["manifest_sha256"]

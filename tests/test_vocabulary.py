@@ -195,7 +195,7 @@ def test_an_eos_that_ends_a_turn_and_a_missing_bos_are_told_until_they_are_chose
 @pytest.mark.parametrize("has_transformers", [False, True])
 def test_tokenizers_1_is_never_advised_beside_transformers(tmp_path, monkeypatch, has_transformers):
     root = prepare(tmp_path, [["a"]], tokenizer=handmade(tmp_path / "tokenizer"))
-    monkeypatch.setattr(engines, "COMPILES", False)
+    monkeypatch.setattr(engines, "IS_FAST", False)
     monkeypatch.setitem(sys.modules, "transformers", pytest if has_transformers else None)
     said = told(root, str(tmp_path / "tokenizer"))
     assert "gigatoken" in said and ("tokenizers>=1" in said) != has_transformers

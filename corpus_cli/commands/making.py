@@ -98,7 +98,7 @@ def tokenize(
     validation_fraction: Annotated[
         float | None, setting(TokenizeSettings, "validation_fraction", "The share of documents to hold out.")
     ] = None,
-    engine: Annotated[str | None, setting(TokenizeSettings, "engine", "tokenizers, or gigatoken.")] = None,
+    engine: Annotated[str | None, setting(TokenizeSettings, "engine", "auto, tokenizers or gigatoken.")] = None,
     chat_template: Annotated[
         str | None,
         Option(help="Writes conversations: a .jinja file, or a template's name.", show_default="the tokenizer's"),

@@ -1,24 +1,26 @@
 """Text to ids, with the same result from every engine: no sampling, truncation, padding or special tokens."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import tokenizers
 
-from corpus_cli.core.errors import CorpusError, Flag
+from corpus_cli.core.checked_gigatoken import SAMPLE_CHARACTERS, CheckedGigatoken
+from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.manifest import Vocabulary
 from corpus_cli.core.memory import room_for
-from corpus_cli.core.vocabulary import BYTES, copy_path, remarks
+from corpus_cli.core.vocabulary import BYTES, copy_path
 
 Encode = Callable[[list[str]], list[np.ndarray]]
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # From tokenizers 1.0 on.
-_USE_TOKENIZERS = ("use ", Flag("engine", "tokenizers"))
+IS_FAST = COMPILES  # Earlier releases take about 20 times as long.
 SAMPLING = ("dropout", "alpha", "nbest_size")
 # Bytes of memory that encoding takes for each byte of a document: for prose, and at worst (digits, or one long word).
 # They are the peaks of address space that benchmarks/encoding_memory.py finds, rounded up.
@@ -30,36 +32,62 @@ MEMORY_MULTIPLES = {
     "tokenizers 0": (130, 450),
     "tokenizers 0, Unigram": (105, 150),
 }
-SAMPLE_EVERY = 256  # gigatoken is checked on about one character in this many.
-SAMPLE_CHARACTERS = 8192
-PROBES = [
-    "Hello, world! It's 3.14159, isn't it? WE'LL SEE: 1234567890 12 345",
-    "  two leading spaces,\ta tab,\r\nCRLF, three\n\n\nlines and a trailing run   ",
-    "naïve café e\u0301 ﬁ Ａｂｃ İstanbul ß Ǆ \u00a0\u2028\u200b\ufeff\x00\x7f\x85",
-    "明天早上七点 ひらがな カタカナ 한국어 ไทย हिन्दी العربية",
-    "👨‍👩‍👧‍👦🏳️‍🌈 \U0001f9a0 \U0010ffff",
-    "def f(x):\n\treturn x ** 2  # ==== ---- ////\n" + " " * 70 + "a" * 300,
-    " ",
-    "x",
-]
+_lock = threading.RLock()  # A tokenizer is loaded once, and gigatoken serves one thread at a time.
 
 
-def _slow_engine_advice() -> CorpusError:
+def _after_fork() -> None:
+    """A thread that held the lock is gone in the child, and may have left gigatoken in the middle of a call."""
+    global _lock
+    if _lock.acquire(blocking=False):
+        _lock.release()
+    else:
+        _lock = threading.RLock()
+        _gigatoken.cache_clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Choice(NamedTuple):
+    """The engine that does the work, and a line for the user."""
+
+    engine: str
+    line: CorpusError | None = None
+
+
+def _slow(why: str, remedy: Words = "") -> Choice:
     # transformers does not import beside tokenizers 1.0.
-    upgrade = "" if find_spec("transformers") else "install tokenizers>=1.0, or "
-    return CorpusError(
-        f"tokenizers {tokenizers.__version__} is slow",
-        (
-            f"to go many times faster with the same ids, {upgrade}install gigatoken and use ",
-            Flag("engine", "gigatoken"),
-        ),
+    upgrade = "" if find_spec("transformers") else "install tokenizers>=1.0"
+    ways = (upgrade, ", or " if upgrade and remedy else "", remedy)
+    elsewhere = "run `corpus tokenize` in an environment of its own, without transformers"
+    fix = ("to go many times faster with the same ids, ", ways if upgrade or remedy else elsewhere)
+    return Choice("tokenizers", CorpusError(f"tokenizers {tokenizers.__version__} is slow{why}", fix))
+
+
+def choose(folder: Path, vocabulary: Vocabulary, engine: str) -> Choice:
+    """The engine "auto" is tokenizers 1.x, else gigatoken where it passes its probes, else the slow tokenizers 0.x."""
+    if vocabulary.sha256 == BYTES:
+        return Choice("tokenizers" if engine == "auto" else engine)
+    if engine == "gigatoken" or (IS_FAST and engine == "tokenizers"):
+        return Choice(engine)
+    if IS_FAST:
+        return Choice("tokenizers", CorpusError(f"The engine is tokenizers {tokenizers.__version__}"))
+    if engine == "tokenizers":
+        return _slow("", ("install gigatoken and use ", Flag("engine", "auto")))
+    path = copy_path(folder, vocabulary)
+    if _traits(path)[1]:
+        return _slow(", and is the engine, as gigatoken runs only BPE")
+    if not find_spec("gigatoken"):
+        return _slow(", and is the engine, as gigatoken is not installed", "install gigatoken")
+    with _lock:
+        _reference(path, vocabulary.dtype)  # Its faults are not gigatoken's.
+        try:
+            _gigatoken(path, vocabulary.dtype)
+        except CorpusError as error:
+            return _slow(f", and is the engine, as {error.problem}")
+    return Choice(
+        "gigatoken", CorpusError(f"The engine is gigatoken, checked against tokenizers {tokenizers.__version__}")
     )
-
-
-def advice(folder: Path, vocabulary: Vocabulary, engine: str, eos_was_given: bool) -> list[CorpusError]:
-    """What to tell a user before encoding begins. Each is shown, not raised; the loader spells its flags first."""
-    is_slow = not COMPILES and engine == "tokenizers" and vocabulary.sha256 != BYTES
-    return remarks(vocabulary, folder, eos_was_given) + ([_slow_engine_advice()] if is_slow else [])
 
 
 class _Model(msgspec.Struct):
@@ -130,49 +158,31 @@ def _reference(path: Path, dtype: str) -> Encode:
     legacy.no_truncation()
     legacy.no_padding()
     legacy.encode_special_tokens = True
-    return lambda texts: [
-        np.array(encoding.ids, dtype) for encoding in legacy.encode_batch_fast(texts, add_special_tokens=False)
-    ]
+
+    def encode(texts: list[str]) -> list[np.ndarray]:
+        if len(texts) == 1 and len(texts[0]) <= SAMPLE_CHARACTERS:
+            # A probe must not start the library's threads, as the workers are forked after it.
+            return [np.array(legacy.encode(texts[0], add_special_tokens=False).ids, dtype)]
+        return [np.array(one.ids, dtype) for one in legacy.encode_batch_fast(texts, add_special_tokens=False)]
+
+    return encode
 
 
 def _utf8(texts: list[str]) -> list[np.ndarray]:
     return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
-class _CheckedGigatoken:
-    """gigatoken, compared with tokenizers on the probes and on a sample that runs through the whole shard."""
+@lru_cache(maxsize=2)
+def _gigatoken(path: Path, dtype: str) -> CheckedGigatoken:
+    """One for the process: it takes a quarter of a second to load, and doubles its speed as it learns the words."""
+    reference = _reference(path, dtype)
+    return CheckedGigatoken(_without_sampling(path), lambda text: reference([text])[0])
 
-    def __init__(self, path: Path, reference: Encode, name: str) -> None:
-        try:
-            import gigatoken
-        except ImportError:
-            raise CorpusError("the engine gigatoken is not installed", "run `pip install gigatoken`") from None
-        spec = msgspec.json.decode(_without_sampling(path))
-        added = spec.get("added_tokens") or []
-        spec["added_tokens"] = [token for token in added if not token.get("special")]  # So that they stay text.
-        try:
-            self._tokenizer = gigatoken.Tokenizer.from_json(msgspec.json.encode(spec))
-        except Exception as error:
-            reason = str(error).partition("\n")[0]
-            raise CorpusError(f"gigatoken cannot run this tokenizer ({reason})", _USE_TOKENIZERS) from None
-        self._reference, self._name, self._credit = reference, name, 0
-        for probe in [*PROBES, "".join(f"a{token['content']} b {token['content']}" for token in added) or "a"]:
-            self._compare(probe, self._tokenizer.encode(probe), f"the probe {probe[:40]!r}")
 
-    def _compare(self, text: str, ids: np.ndarray, what: str) -> None:
-        if not np.array_equal(ids, self._reference([text])[0]):
-            raise CorpusError(f"gigatoken and tokenizers give different ids for {what}", _USE_TOKENIZERS)
-
-    def __call__(self, texts: list[str]) -> list[np.ndarray]:
-        documents = list(map(self._tokenizer.encode, texts))
-        for text, ids in zip(texts, documents):
-            if self._credit >= 0:
-                sample = text[:SAMPLE_CHARACTERS]
-                what = f"a document of {self._name} ({sample[:40]!r})"
-                self._compare(sample, ids if sample == text else self._tokenizer.encode(sample), what)
-                self._credit -= SAMPLE_EVERY * len(sample)
-            self._credit += len(text)
-        return documents
+def _by_gigatoken(path: Path, dtype: str, shard: str, texts: list[str], numbers: Sequence[int]) -> list[np.ndarray]:
+    with _lock:
+        is_background = threading.current_thread() is not threading.main_thread()
+        return _gigatoken(path, dtype).encode(texts, shard, numbers, is_background)
 
 
 def _is_prose(text: str) -> bool:
@@ -183,21 +193,20 @@ def _is_prose(text: str) -> bool:
 def encoder(
     folder: Path, vocabulary: Vocabulary, engine: str, shard: str
 ) -> Callable[[list[str], Sequence[int]], list[np.ndarray]]:
-    """A function of texts and their record numbers, for the shard of this name.
-
-    gigatoken's cache has no bound, so each shard gets a new one.
-    """
+    """A function of texts and their record numbers, for the shard of this name. `engine` is one that `choose` gave."""
     encode: Encode = _utf8
     path, kind = copy_path(folder, vocabulary), BYTES
     if vocabulary.sha256 != BYTES:
-        encode = _reference(path, vocabulary.dtype)
+        with _lock:
+            encode = _reference(path, vocabulary.dtype)
         kind = f"tokenizers {int(COMPILES)}" + ", Unigram" * _traits(path)[1]
-        if engine == "gigatoken":
-            encode, kind = _CheckedGigatoken(path, encode, shard), engine
+        kind = engine if engine == "gigatoken" else kind
     prose, worst = MEMORY_MULTIPLES[kind]
 
     def within_memory(texts: list[str], numbers: Sequence[int]) -> list[np.ndarray]:
         with room_for(shard, numbers, texts, prose if _is_prose(max(texts, key=len, default="")) else worst):
-            return encode(texts)
+            return (
+                _by_gigatoken(path, vocabulary.dtype, shard, texts, numbers) if kind == "gigatoken" else encode(texts)
+            )
 
     return within_memory

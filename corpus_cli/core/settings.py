@@ -15,7 +15,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 DEFAULT_SUBSET = "default"
 PASSAGE_WIDTH = 13
 EXTRACTORS = ("resiliparse", "trafilatura")
-ENGINES = ("tokenizers", "gigatoken")
+ENGINES = ("auto", "tokenizers", "gigatoken")
 
 
 def parse_size(size: str | int) -> int:
@@ -240,7 +240,7 @@ class TokenizeSettings(Settings, frozen=True):
         eos_token: Ends each document. By default, the one that the tokenizer's configs name.
         bos_token: Begins each document. By default there is none.
         validation_fraction: The share of documents to hold out, chosen by a hash of their text.
-        engine: "tokenizers", or "gigatoken" from the extra of that name.
+        engine: "tokenizers", "gigatoken", or "auto" for the fastest that is installed and fits. The ids are the same.
         chat_template: Writes conversations: a .jinja file, the name of one of the tokenizer's templates, or a template
             itself. By default, the tokenizer's own.
     """
@@ -249,7 +249,7 @@ class TokenizeSettings(Settings, frozen=True):
     eos_token: str | None = always(None)
     bos_token: str | None = always(None)
     validation_fraction: float = always(0.0)
-    engine: str = always("tokenizers")
+    engine: str = always("auto")
     chat_template: str | None = None
 
     def __post_init__(self) -> None:

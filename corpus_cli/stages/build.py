@@ -28,7 +28,9 @@ def recipe_of(lock: Lock, python: Sequence[str] = ()) -> Recipe:
     """
     fetch = DownloadSettings(read=lock.download, dedup=lock.dedup is not None)
     filters = lock.filter and lock.filter.mapped(lambda settings: _with_named_code(settings, python))
-    return Recipe(fetch, lock.dedup or DedupSettings(), lock.tokenize, filter=filters)
+    # The lock's hashes hold any engine to the same ids.
+    tokenize = replace(lock.tokenize, engine="auto") if lock.tokenize.engine == "tokenizers" else lock.tokenize
+    return Recipe(fetch, lock.dedup or DedupSettings(), tokenize, filter=filters)
 
 
 def _with_named_code(settings: FilterSettings, python: Sequence[str]) -> FilterSettings:

@@ -28,7 +28,7 @@ from corpus_cli.core.shards import READER_VERSION, Shard, current_shards
 from corpus_cli.core.tables import StoredWriter, skip_writer, stored_file, write_skipped
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.token_files import TokenWriter
-from corpus_cli.core.vocabulary import absolute, copy_path, find_vocabulary, has_copy, rechecked
+from corpus_cli.core.vocabulary import absolute, copy_path, find_vocabulary, has_copy, rechecked, remarks
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages import conversations
 from corpus_cli.stages.conversations import NeedsTemplate, Tally, tally_of
@@ -57,6 +57,7 @@ class _Tokenizing(ShardTask[_Receipt]):
     vocabulary: Vocabulary
     settings: TokenizeSettings
     threads: int
+    engine: str  # The one that does the work.
     template: Stored | None = None
     chat_subsets: frozenset[str] = frozenset()  # Only their shards get the template.
 
@@ -64,9 +65,15 @@ class _Tokenizing(ShardTask[_Receipt]):
         gone, records = hashlib.sha256(), shard.gone()
         while chunk := list(islice(records, 1 << 16)):
             gone.update(np.array(chunk, "<i8").data)
-        engine = engines.engine_key(shard.root / "tokens", self.vocabulary, self.settings.engine)
+        # With "auto", what either engine made stands, so a workspace moves between environments with no work redone.
+        either = ("tokenizers", "gigatoken") if self.settings.engine == "auto" else ()
+        *made, own = (self._receipt_by(engine, shard, gone.hexdigest()) for engine in (*either, self.engine))
+        return next(filter(Path.exists, made), own)
+
+    def _receipt_by(self, name: str, shard: Shard, gone: str) -> Path:
+        engine = engines.engine_key(shard.root / "tokens", self.vocabulary, name)
         choices = self.vocabulary.identity, float(self.settings.validation_fraction), engine
-        key = fingerprint((token_files.VERSION, READER_VERSION), *shard.identity, gone.hexdigest(), choices)[:16]
+        key = fingerprint((token_files.VERSION, READER_VERSION), *shard.identity, gone, choices)[:16]
         stem = shard.raw.name.partition(".")[0]
         path = shard.root / "tokens" / ".receipts" / f"{stem}-{key}.json"
         # A shard that was ever done without a template holds no conversation.
@@ -97,7 +104,7 @@ class _Tokenizing(ShardTask[_Receipt]):
         if shard.part:  # The shard's cores are shared among its parts.
             threads = max(1, threads * shard.part.raw_bytes // shard.raw.raw_bytes)
         engines.set_threads(threads)
-        encode = DocumentEncoder(shard.root / "tokens", self.vocabulary, self.settings.engine, shard.raw.name, template)
+        encode = DocumentEncoder(shard.root / "tokens", self.vocabulary, self.engine, shard.raw.name, template)
         with self._writing(shard, receipt_path) as (writers, skipped):
             for batch in (documents := shard.documents(skipped=skip_writer(skipped))):
                 (ids, masks), numbers = encode(batch.texts, batch.numbers), batch.numbers
@@ -200,12 +207,13 @@ def tokenize(
         progress(f"Each document ends with the EOS token {vocabulary.eos_token} (id {vocabulary.eos_id}).")
         if reads_first:
             progress("Taking every document, as the download was made with --no-dedup.")
-        for advice in engines.advice(workspace.tokens, vocabulary, settings.engine, bool(settings.eos_token)):
+        engine, line = engines.choose(workspace.tokens, vocabulary, settings.engine)
+        for advice in filter(None, [*remarks(vocabulary, workspace.tokens, bool(settings.eos_token)), line]):
             progress(f"{advice}.")
 
         chain.tell_of_lapses(progress)
         workspace.begin(TokenizeManifest)
-        task = _Tokenizing(vocabulary, settings, threads=max(1, executor.workers // len(shards)))
+        task = _Tokenizing(vocabulary, settings, threads=max(1, executor.workers // len(shards)), engine=engine)
         (receipts, made), template = _run(task, shards, executor, progress, last)
         advise_on_marks(shards, [receipt.marks for receipt in receipts], progress)
         raws = [shard.raw for shard in shards]
@@ -213,7 +221,7 @@ def tokenize(
         with write_skipped(workspace.root, lists) if reads_first else nullcontext() as skipped:
             manifest = TokenizeManifest(
                 parent=earlier[-1].sha256,
-                libraries=engines.versions(settings.engine),
+                libraries=engines.versions(engine),
                 settings=settings,
                 vocabulary=vocabulary,
                 skipped=skipped,

@@ -65,6 +65,8 @@ class Order:
         self.streamed = {name: s for name, s in sources.items() if not isinstance(s, PreparedSource)}
         self._plan, self._schedule = plan, schedule  # As they were asked for, without a state's history.
         self._retired: dict[str, SourceState] = {}  # Sources of earlier plans, which may come back.
+        for source in self.streamed.values():
+            source.resume(None, None, plan.order_version)
         self.rebuild_mixture()
 
     def rebuild_mixture(self) -> None:
@@ -160,7 +162,7 @@ class Order:
         if new_plan:
             resuming.check_remix(state, self.sources, wanted, saved, _mixture(state.plans, saved, state.sources))
         for name, source in self.streamed.items():
-            source.resume(state.sources.get(name), listings.get(name))
+            source.resume(state.sources.get(name), listings.get(name), wanted.order_version)
         self.plans, self.schedule = state.plans, saved.followed_by(self._schedule, step)
         if new_plan:
             self.plans = [plan for plan in state.plans if plan.step < step] + [replace(wanted, step=step)]

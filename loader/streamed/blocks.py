@@ -1,10 +1,10 @@
-"""Blocks of a raw source: a file, or a run of Parquet row groups, each tokenized into an ordinary token file."""
+"""The raw files and Parquet row groups of a source, and how their text becomes token files in the cache."""
 
 import hashlib
 import io
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from corpus_cli.core import engines, token_files
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import fingerprint, sha256_of, write_bytes
+from corpus_cli.core.files import fingerprint, sha256_of, unsynced, write_bytes
 from corpus_cli.core.folders.contents import ARCHIVE_SUFFIXES, suffix_of
 from corpus_cli.core.folders.packing import stamp_of, write_pack
 from corpus_cli.core.manifest import TokenFile, Vocabulary
@@ -28,7 +28,9 @@ from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import documents
 from corpus_cli.core.text.detect import refuse_stand_in
 from corpus_cli.core.text.records import Request
+from corpus_cli.core.token_files import TokenWriter
 from loader.options import Options, flags_as_arguments
+from loader.state import Cursor
 from loader.streamed.cache import Cache, CacheEntry
 
 TAIL_BYTES = 64 * KIB  # Most Parquet footers fit, and so take one request.
@@ -45,46 +47,50 @@ class Block(NamedTuple):
     size: int = 0  # Of the file, or of the row groups' text.
 
 
-class BlockReceipt(Struct, frozen=True):
+class Stretch(NamedTuple):
+    """What a block has of one of its strand's files."""
+
+    part: int
+    documents: int
+    bad: int
+
+
+class BlockReceipt(Struct, frozen=True, omit_defaults=True):
     file: TokenFile
     bad_records: int
+    # Of a block that is sized by its text:
+    stretches: list[Stretch] = []
+    text: int = 0
+    following: Cursor | None = None  # Where the strand's next block begins, if it has one.
 
 
-def _by_ranges(file: SourceFile) -> bool:
+def by_ranges(file: SourceFile) -> bool:
     return file.name.lower().endswith(".parquet") and bool(file.size)
 
 
-def _text_bytes(file: SourceFile) -> int:
+def estimated_text(file: SourceFile) -> int:
     return (file.size or 0) * (4 if file.name.lower().endswith(COMPRESSED) else 1)
 
 
-def _download(file: SourceFile) -> int:
+def download_bytes(file: SourceFile) -> int:
     """What lies on disk beside a block while it is tokenized."""
-    return 0 if (file.is_local and not file.pack) or _by_ranges(file) else file.size or 0
+    return 0 if (file.is_local and not file.pack) or by_ranges(file) else file.size or 0
 
 
 class Blocks:
     """Makes the cache's entries with the command line's own fetcher, reader, tokenizer and writer."""
 
-    def __init__(self, read: ReadSettings, vocabulary: Vocabulary, options: Options, cache: Cache) -> None:
+    def __init__(self, read: ReadSettings, vocabulary: Vocabulary, options: Options, cache: Cache, engine: str) -> None:
         self._read, self._vocabulary, self._options, self._cache = read, vocabulary, options, cache
         self._verified: dict[Path, tuple[int, int, int, BlockReceipt]] = {}
+        self._engine, self._engine_key = engine, engines.engine_key(options.tokenizers, vocabulary, engine)
         self.built: set[str] = set()
 
-    def _token_bytes(self, text_bytes: int) -> int:
+    def room_for(self, text_bytes: int, blocks: int = 1) -> int:
         """It errs upwards: a limit that is refused at the start costs less than one that ends a run."""
         ids_per_byte = 0.35 if self._vocabulary.size > 1000 else 1.1
-        return int(text_bytes * ids_per_byte * np.dtype(self._vocabulary.dtype).itemsize) + 3 * token_files.HEAD
-
-    def window_bytes(self, files: list[SourceFile]) -> int:
-        """About what the largest window of these files takes, with one download beside it."""
-        block_size, count = self._options.block_size, self._options.shuffle_window
-        texts: list[int] = []
-        for file in files:
-            whole, rest = divmod(_text_bytes(file), block_size) if _by_ranges(file) else (0, _text_bytes(file))
-            joined = rest if whole and rest < block_size // 2 else 0
-            texts += [block_size + joined] * bool(whole) + [block_size] * min(whole - 1, count) + [rest - joined]
-        return sum(self._token_bytes(text) + RECEIPTS for text in sorted(texts)[-count:]) + max(map(_download, files))
+        ids = int(text_bytes * ids_per_byte * np.dtype(self._vocabulary.dtype).itemsize)
+        return ids + blocks * (3 * token_files.HEAD + RECEIPTS)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -104,18 +110,18 @@ class Blocks:
         content = (not file.is_local and (file.sha256 or file.git_oid)) or (unsigned(file.url), file.size, version)
         return fingerprint(token_files.VERSION, documents.VERSION, content, parts)[:32]
 
-    def _open(self, file: SourceFile) -> Any:
+    def open(self, file: SourceFile) -> Any:
         if file.is_local:
             return open(file.url, "rb")
-        return RangeReader(file, self._options.network, self._received)
+        return RangeReader(file, self._options.network, self.received)
 
-    def _received(self, count: int) -> None:
+    def received(self, count: int) -> None:
         self._cache.count("bytes_fetched", count)
         advance(0)
 
     def of(self, file: SourceFile) -> list[Block]:
         """In order. A run of row groups ends once it has `block_size` bytes of text, and a short rest joins it."""
-        if not _by_ranges(file):
+        if not by_ranges(file):
             return [Block(file, size=file.size or 0)]
         from corpus_cli.core.text.parquet import Parquet
 
@@ -135,7 +141,7 @@ class Blocks:
         return [Block(file, tuple(run), parquet.metadata, sum(sizes[run[0] : run[-1] + 1])) for run in runs]
 
     def _fetch_footer(self, file: SourceFile, folder: Path, claim: Claim) -> None:
-        with self._open(file) as stream:
+        with self.open(file) as stream:
             size = stream.seek(0, 2)
             stream.seek(max(0, size - TAIL_BYTES))
             tail = stream.read()
@@ -155,12 +161,14 @@ class Blocks:
         data = (folder / "footer").read_bytes() if (folder / "footer").exists() else b""
         return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
-    def entry(self, block: Block) -> CacheEntry[tuple[Path, BlockReceipt]]:
-        engine = engines.engine_key(self._options.tokenizers, self._vocabulary, self._options.engine)
-        choices = block.row_groups, self._read, self._vocabulary.identity, engine
-        return CacheEntry(self._key(block.file, *choices), self._load, partial(self._tokenize, block))
+    def key(self, block: Block) -> str:
+        return self._key(block.file, block.row_groups, self._read, self._vocabulary.identity, self._engine_key)
 
-    def _load(self, folder: Path) -> tuple[Path, BlockReceipt] | None:
+    def entry(self, block: Block) -> CacheEntry[tuple[Path, BlockReceipt]]:
+        """The whole of a file or of a run as one block, as order version 1 has it."""
+        return CacheEntry(self.key(block), self.load, partial(self._tokenize, block))
+
+    def load(self, folder: Path) -> tuple[Path, BlockReceipt] | None:
         # One with no checksum will do, as the file is checked against all that it says of the ids.
         receipt = read_receipt(folder / "receipt.json", BlockReceipt, vouched=lambda _: True)
         if not receipt or not (folder / receipt.file.path).exists():
@@ -173,40 +181,48 @@ class Blocks:
             self._verified[folder] = stamp
         return folder, receipt
 
-    def _batches(self, block: Block, reader: documents.Reader, raw: Path, grow: Claim) -> Iterator[documents.Batch]:
-        file = block.file
-        if block.row_groups is not None:
-            from corpus_cli.core.text.parquet import Parquet
+    def request(self, file: SourceFile) -> Request:
+        return Request(file.source, self._read, origin=file.origin, reading=file.reading)
 
-            with self._open(file) as stream:
-                parquet = Parquet(stream, Request(file.source, self._read), block.metadata)
-                if isinstance(stream, RangeReader):
-                    stream.expect(parquet.single_reads(block.row_groups))
-                yield from reader.read_row_groups(parquet, block.row_groups)
+    @contextmanager
+    def on_disk(self, file: SourceFile, folder: Path, grow: Claim) -> Iterator[Path]:
+        """The whole file, checked: where it lies, or for the moment in `folder`."""
+        if file.is_local and not file.pack:
+            path = Path(file.url)
+            if path.stat().st_size != file.size or (file.sha256 and sha256_of(path) != file.sha256):
+                raise CorpusError(f"{path} is not the file that was listed: its size or sha256 differs")
+            yield path
             return
-        if file.pack:
-            write_pack(file, raw, self._options.network, self._received)
-        elif file.is_local:
-            raw = Path(file.url)
-            if raw.stat().st_size != file.size or (file.sha256 and sha256_of(raw) != file.sha256):
-                raise CorpusError(f"{raw} is not the file that was listed: its size or sha256 differs")
-        else:
+        raw, room = folder / "raw", file.size or 0
 
-            def received(count: int) -> None:
-                grow(0 if file.size else count)
-                self._received(count)
+        def received(count: int) -> None:
+            nonlocal room
+            if not file.size:
+                grow(count)
+                room += count
+            self.received(count)
 
-            try:
-                fetch(file, raw, self._options.network, received=received)
-            except CorpusError as error:
-                raise error.about(file.source) from None
-        yield from reader.read(raw)
+        grow(room)
+        try:
+            if file.pack:
+                write_pack(file, raw, self._options.network, self.received)
+            else:
+                try:
+                    fetch(file, raw, self._options.network, received=received)
+                except CorpusError as error:
+                    raise error.about(file.source) from None
+            yield raw
+        finally:
+            raw.unlink(missing_ok=True)
+        grow(-room)
 
-    def _tokenize(self, block: Block, folder: Path, claim: Claim) -> None:
-        options, raw, taken = self._options, folder / "raw", _download(block.file) + RECEIPTS
+    @contextmanager
+    def writing(self, folder: Path, claim: Claim, text_bytes: int) -> Iterator[tuple[TokenWriter, Claim]]:
+        """A block's writer, and the function that claims room for more bytes beside it."""
         for leftover in ("receipt.json", "tokens.h5", "raw"):
             (folder / leftover).unlink(missing_ok=True)
-        claim(taken + self._token_bytes(_text_bytes(block.file) if block.row_groups is None else block.size))
+        claim(self.room_for(text_bytes))
+        taken = RECEIPTS
 
         def grow(amount: int) -> None:
             nonlocal taken
@@ -214,15 +230,41 @@ class Blocks:
             claim(taken)
             advance(0)
 
-        request = Request(block.file.source, self._read, origin=block.file.origin, reading=block.file.reading)
-        reader = documents.Reader(request)
-        try:
-            with self._explained(), token_files.token_writer(folder / "tokens.h5", self._vocabulary, grow) as writer:
-                encode = engines.encoder(options.tokenizers, self._vocabulary, options.engine, block.file.name)
-                for numbers, texts, *_ in self._batches(block, reader, raw, grow):
-                    writer.add(encode(texts, numbers), list(numbers))
-                file = writer.finish("tokens.h5")
-        finally:
-            raw.unlink(missing_ok=True)
+        # A block is checked before each use, so it need not be durable.
+        path = folder / "tokens.h5"
+        with self._explained(), unsynced(), token_files.token_writer(path, self._vocabulary, grow) as writer:
+            yield writer, grow
+
+    def write(self, writer: TokenWriter, file: SourceFile, batch: documents.Batch) -> None:
+        encode = engines.encoder(self._options.tokenizers, self._vocabulary, self._engine, file.name)
+        writer.add(encode(batch.texts, batch.numbers), list(batch.numbers))
+
+    def finish(self, folder: Path, receipt: BlockReceipt) -> None:
         self.built.add(folder.name)  # First, as another thread may take the block once it has a receipt.
-        write_receipt(folder / "receipt.json", BlockReceipt(file, reader.counts.bad))
+        with unsynced():
+            write_receipt(folder / "receipt.json", receipt)
+
+    def _batches(
+        self, block: Block, reader: documents.Reader, folder: Path, grow: Claim
+    ) -> Generator[documents.Batch, None, None]:
+        if block.row_groups is None:
+            with self.on_disk(block.file, folder, grow) as path:
+                yield from reader.read(path)
+            return
+        from corpus_cli.core.text.parquet import Parquet
+
+        with self.open(block.file) as stream:
+            parquet = Parquet(stream, Request(block.file.source, self._read), block.metadata)
+            if isinstance(stream, RangeReader):
+                stream.expect(parquet.single_reads(block.row_groups))
+            yield from reader.read_row_groups(parquet, block.row_groups)
+
+    def _tokenize(self, block: Block, folder: Path, claim: Claim) -> None:
+        reader = documents.Reader(self.request(block.file))
+        text_bytes = estimated_text(block.file) if block.row_groups is None else block.size
+        with self.writing(folder, claim, text_bytes) as (writer, grow):
+            with closing(self._batches(block, reader, folder, grow)) as batches:
+                for batch in batches:
+                    self.write(writer, block.file, batch)
+            file = writer.finish("tokens.h5")
+        self.finish(folder, BlockReceipt(file, reader.counts.bad))

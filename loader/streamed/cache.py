@@ -60,7 +60,7 @@ def _size(folder: Path) -> int:
     return _file_bytes(folder)
 
 
-def _tries() -> Iterator[float]:
+def tries() -> Iterator[float]:
     """The seconds waited so far, again and again, with growing pauses."""
     started, delay = time.monotonic(), 0.002
     while True:
@@ -154,8 +154,8 @@ class Cache:
             return granted
 
     def _await_room(self, starving: ExitStack, folder: Path, size: int) -> int:
-        tries = _tries()
-        while (waited := next(tries)) < MAX_WAIT_FOR_ROOM:
+        waits = tries()
+        while (waited := next(waits)) < MAX_WAIT_FOR_ROOM:
             with suppress(NoRoom):
                 return self._claim(folder, size)
             if waited > GRACE and not self.is_starved():
@@ -170,12 +170,18 @@ class Cache:
         with suppress(BlockingIOError), self._use(entry, partial(self._claim, spare_since=spare_since)):
             pass
 
+    def peek(self, entry: CacheEntry[T]) -> T | None:
+        """What an entry holds, if it is there. It may be evicted at any moment."""
+        with suppress(BlockingIOError), self._use(entry, None) as (value, _):
+            return value
+        return None
+
     def hold(self, entries: list[CacheEntry[T]], stack: ExitStack) -> list[T]:
         """The entries' contents, safe from eviction until the stack closes. Processes share out the building."""
         with suppress(NoRoom):
             return self._gather(entries, stack, self._claim, gives_way=True)
         with ExitStack() as turn:
-            for _ in _tries():
+            for _ in tries():
                 with suppress(BlockingIOError):
                     turn.enter_context(locked(self._locks / "turn", wait=False))
                     break
@@ -188,7 +194,7 @@ class Cache:
         values: dict[int, T] = {}
         with ExitStack() as held:
             # What is there is held first, so that building the rest cannot evict it.
-            for way in chain([None], (claim for _ in _tries())):
+            for way in chain([None], (claim for _ in tries())):
                 if gives_way and self.is_starved():
                     raise NoRoom
                 for index, entry in enumerate(entries):

@@ -4,7 +4,7 @@ from collections import Counter
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.net.remote import SourceFile
-from loader.streamed.blocks import Block, BlockReceipt
+from loader.streamed.contents import Held
 
 
 def _folder(file: SourceFile) -> str | None:
@@ -19,16 +19,21 @@ class FolderLimit:
         self._seen: set[tuple[object, ...]] = set()
         self._bad: Counter[str | None] = Counter()
         self._records: Counter[str | None] = Counter()
+        self._read: Counter[tuple[str, int]] = Counter()  # The records of each file so far.
         for file in files:
             self._records[_folder(file)] += len(file.members) or 1
 
-    def check(self, blocks: list[Block], receipts: list[BlockReceipt]) -> None:
-        for (file, row_groups, *_), receipt in zip(blocks, receipts):
-            if (folder := _folder(file)) and (key := (file.url, file.pack, row_groups)) not in self._seen:
-                self._seen.add(key)
-                self._bad[folder] += receipt.bad_records
-                records = receipt.bad_records + receipt.file.document_count
-                self._records[folder] += max(0, records - (len(file.members) or 1))
+    def check(self, blocks: list[Held]) -> None:
+        for block in blocks:
+            for part, documents, bad in block.stretches:
+                file = block.parts[part].file
+                name, presumed = (file.url, file.pack), len(file.members) or 1
+                if (folder := _folder(file)) and (key := (name, block.folder.name)) not in self._seen:
+                    self._seen.add(key)
+                    self._bad[folder] += bad
+                    before = max(presumed, self._read[name])
+                    self._read[name] += documents + bad
+                    self._records[folder] += max(0, self._read[name] - before)
         for folder, bad in self._bad.items():
             if bad / self._records[folder] > self._allowed:
                 raise CorpusError(

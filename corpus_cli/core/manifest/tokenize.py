@@ -62,5 +62,7 @@ class TokenizeManifest(Manifest, frozen=True, kw_only=True):
 
     def pinned(self) -> dict[str, Any]:
         settings = replace(self.settings, tokenizer=self.vocabulary.source, eos_token=self.vocabulary.eos_token)
+        if settings.engine == "auto":  # A lock is the same from any environment, and earlier releases can read it.
+            settings = replace(settings, engine="tokenizers")
         template = {"chat_template_sha256": self.template.sha256} if self.template else {}
         return {"tokenize": settings, "tokenizer_sha256": self.vocabulary.sha256, **template}
