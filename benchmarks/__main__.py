@@ -20,6 +20,7 @@ from benchmarks import (
     many_documents,
     many_shards,
     passages,
+    selecting,
     small_files,
     stages,
     steering,
@@ -33,6 +34,7 @@ OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
 OWN += [small_files.small_files]
 OWN += [passages.passages]
 OWN += [conversations.conversations]
+OWN += [selecting.exclusions, selecting.selections, selecting.marks]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
 OWN += [steering.steering]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]

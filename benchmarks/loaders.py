@@ -66,9 +66,6 @@ def loaders(data: Data) -> None:
     for (name, _, target), rate in zip(cases, found):
         figure(name, rate, "M tokens/s")
         figure("  of the limit", 100 * rate / limit, "%", least=target)
-    marks = dict.fromkeys(("position_ids", "document_ids", "cu_seqlens", "mask_across_documents"), True)
-    [rate] = rates(iter(TokenLoader(three, LENGTH, ROWS, packing="best_fit", **marks)), batches=256)
-    figure("the same with positions, document ids, cu_seqlens and masks", rate, "M tokens/s")
 
 
 def trillion(data: Data) -> None:

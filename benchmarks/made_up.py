@@ -32,10 +32,13 @@ def workspaces(
     documents = tokens // DOCUMENT
     with token_writer(original, model.vocabulary) as writer:
         borders = np.sort(rng.integers(0, tokens - documents, documents - 1))
-        writer.add(np.split(rng.integers(0, 256, tokens - documents, np.uint16), borders), list(range(documents)))
+        writer.add(
+            np.split(rng.integers(0, 256, tokens - documents, np.uint16), borders), list(range(1, documents + 1))
+        )
         file = writer.finish("")
+    counts = replace(model.shards[0].counts, records=documents, documents=documents)
     entries = [
-        replace(model.shards[0], name=str(n), train=replace(file, path=f"tokens/{n}.h5"))
+        replace(model.shards[0], name=str(n), counts=counts, train=replace(file, path=f"tokens/{n}.h5"))
         for n in range(shards // parts)
     ]
     made = [Workspace(data.scratch()) for _ in range(parts)]

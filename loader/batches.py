@@ -14,20 +14,21 @@ from loader.stored.token_array import counting
 
 IGNORE = -100
 MicroBatch = dict[str, Any]
+Planes = tuple[np.ndarray, ...]  # Inputs, labels, and any others of their shape.
 
 
-def widen(rows: Any, count: int, length: int, dtype: np.dtype, contiguous: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs and targets in a buffer of rows, as int64.
+def widen(rows: Any, count: int, length: int, dtype: np.dtype, contiguous: bool, spare: int = 0) -> Planes:
+    """The inputs and targets in a buffer of rows, as int64, and then `spare` empty arrays of their shape.
 
-    Contiguous, they are two copies: `targets.view(-1)` works, and masking one leaves the other alone. The copies share
-    one allocation, as malloc would hand two back to the system and fault them in again for each batch.
+    Contiguous, they are two copies: `targets.view(-1)` works, and masking one leaves the other alone. All share one
+    allocation, as malloc would hand several back to the system and fault them in again for each batch.
     """
-    if not contiguous:
+    if not (contiguous or spare):
         ids = np.ndarray((count, length + 1), dtype, rows).astype(np.int64)
         return ids[:, :-1], ids[:, 1:]
-    width = dtype.itemsize
-    both = np.ndarray((2, count, length), dtype, rows, 0, (width, width * (length + 1), width)).astype(np.int64, "C")
-    return both[0], both[1]
+    width, planes = dtype.itemsize, np.empty((2 + spare, count, length), np.int64)
+    planes[:2] = np.ndarray((2, count, length), dtype, rows, 0, (width, width * (length + 1), width))
+    return tuple(planes) if spare else (planes[0], planes[1])
 
 
 def _by_batch(rows: np.ndarray, count: int, size: int) -> Iterator[tuple[int, int]]:
@@ -36,14 +37,14 @@ def _by_batch(rows: np.ndarray, count: int, size: int) -> Iterator[tuple[int, in
 
 
 def id_pairs(
-    rows: Rows, size: int, length: int, dtype: np.dtype, contiguous: bool, shift: bool = True
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    rows: Rows, size: int, length: int, dtype: np.dtype, contiguous: bool, shift: bool = True, spare: int = 0
+) -> Iterator[Planes]:
     """The inputs and labels of `size` rows at a time. A label is ignored if its own id is padding or is untrained."""
     short = np.flatnonzero(rows.filled < length + shift)
     ignored = Stretches.join([rows.untrained, Stretches(short, rows.filled[short], np.full_like(short, length + 1))])
     if shift and not ignored:
         for count, ids in rows.gather(size):
-            yield widen(ids, count, length, dtype, contiguous)
+            yield widen(ids, count, length, dtype, contiguous, spare)
         return
     ignored = ignored or Stretches(short, short, short)
     # As places among the labels of a batch. Filling a slice is faster than any indexing, even for a few labels.
@@ -51,13 +52,13 @@ def id_pairs(
     starts, stops = ((firsts + (places - shift).clip(0, length)).tolist() for places in (ignored.starts, ignored.stops))
     filling = np.full(length, IGNORE, np.int64).data
     for (count, ids), (first, last) in zip(rows.gather(size), _by_batch(ignored.rows, len(rows.counts), size)):
-        inputs, labels = widen(ids, count, length, dtype, contiguous=True)
+        planes = widen(ids, count, length, dtype, True, spare)
         if not shift:
-            labels[:] = inputs
-        flat = labels.reshape(-1).data
+            planes[1][:] = planes[0]
+        flat = planes[1].reshape(-1).data
         for start, stop in zip(starts[first:last], stops[first:last]):
             flat[start:stop] = filling[: stop - start]
-        yield inputs, labels
+        yield planes
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,12 @@ class BatchFormat:
         return self.position_ids or self.document_ids or self.cu_seqlens or self.mask_across_documents
 
     def batches(self, rows: Rows) -> Iterator[MicroBatch]:
-        contiguous = self.contiguous or self.mask_across_documents
-        pairs = id_pairs(rows, self.micro_batch_size, self.context_length, self.dtype, contiguous, self.shift_labels)
-        if not self.needs_spans:
-            for inputs, labels in pairs:
-                yield {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)}
-            return
-        spans = rows.spans or Stretches(*np.zeros((3, 0), np.int64))
-        for (inputs, labels), firsts, marks in zip(pairs, self._firsts(rows, spans), self._marks(rows, spans)):
-            if self.mask_across_documents:
-                labels.reshape(-1)[firsts] = IGNORE
-            yield {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels), **marks}
+        contiguous, spare = self.contiguous or self.mask_across_documents, self.position_ids + self.document_ids
+        shape = self.micro_batch_size, self.context_length, self.dtype
+        pairs = id_pairs(rows, *shape, contiguous, self.shift_labels, spare)
+        if self.needs_spans:
+            return self._marked(pairs, rows, rows.spans or Stretches(*np.zeros((3, 0), np.int64)))
+        return ({"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)} for inputs, labels in pairs)
 
     def _firsts(self, rows: Rows, spans: Stretches) -> Iterator[np.ndarray]:
         """For each batch, the places of the labels that are the first id of a document in its row."""
@@ -97,25 +93,37 @@ class BatchFormat:
         places = owners % size * length + places[are_labels]
         return (places[first:last] for first, last in _by_batch(owners, len(rows.counts), size))
 
-    def _marks(self, rows: Rows, spans: Stretches) -> Iterator[MicroBatch]:
-        """For each batch, what marks its documents. Padding is one more sequence, whose document id is -1."""
-        size, length, count = self.micro_batch_size, self.context_length, len(rows.counts)
+    def _sequences(self, rows: Rows, spans: Stretches) -> tuple[Stretches, np.ndarray]:
+        """The documents among the inputs, and each one's number in its row. Padding is one more, numbered -1."""
+        length = self.context_length
         are_inputs, short = spans.starts < length, np.flatnonzero(rows.filled < length)
-        owners = spans.rows[are_inputs]
-        lengths = (np.minimum(spans.stops, length) - spans.starts)[are_inputs]
-        numbers, row_ends = counting(np.bincount(owners)), owners.searchsorted(short, "right")
-        owners, numbers = np.insert(owners, row_ends, short), np.insert(numbers, row_ends, -1)
-        lengths = np.insert(lengths, row_ends, length - rows.filled[short])
-        borders, sizes, positions = np.append(0, lengths.cumsum()), lengths.tolist(), np.arange(length).data
-        for first, last in _by_batch(owners, count, size):
-            marks: MicroBatch = {}
+        owners, starts, stops = spans.rows[are_inputs], spans.starts[are_inputs], spans.stops[are_inputs]
+        ends, padding = owners.searchsorted(short, "right"), (short, rows.filled[short], length, -1)
+        columns = owners, starts, np.minimum(stops, length), counting(np.bincount(owners))
+        *sequences, numbers = (np.insert(column, ends, added) for column, added in zip(columns, padding))
+        return Stretches(*sequences), numbers
+
+    def _marked(self, pairs: Iterator[Planes], rows: Rows, spans: Stretches) -> Iterator[MicroBatch]:
+        """The batches with what marks their documents. Marks are spread in a narrow type, and widened once."""
+        sequences, numbers = self._sequences(rows, spans)
+        narrow, lengths = np.min_scalar_type(-self.context_length), sequences.stops - sequences.starts
+        numbers, starts, columns = (
+            a.astype(narrow) for a in (numbers, sequences.starts, np.arange(self.context_length))
+        )
+        borders = np.append(0, lengths.cumsum())
+        by_batch = _by_batch(sequences.rows, len(rows.counts), self.micro_batch_size)
+        for (inputs, labels, *spare), firsts, (first, last) in zip(pairs, self._firsts(rows, spans), by_batch):
+            batch: MicroBatch = {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)}
+            own = lengths[first:last]
+            if self.mask_across_documents:
+                labels.reshape(-1)[firsts] = IGNORE
             if self.position_ids:
-                joined = bytearray().join([positions[:its] for its in sizes[first:last]])
-                marks["position_ids"] = torch.from_numpy(np.ndarray((size, length), np.int64, joined))
+                spare[0][:] = columns - starts[first:last].repeat(own).reshape(inputs.shape)
+                batch["position_ids"] = torch.from_numpy(spare[0])
             if self.document_ids:
-                ids = numbers[first:last].repeat(lengths[first:last])
-                marks["document_ids"] = torch.from_numpy(ids.reshape(size, length))
+                spare[-1][:] = numbers[first:last].repeat(own).reshape(inputs.shape)
+                batch["document_ids"] = torch.from_numpy(spare[-1])
             if self.cu_seqlens:
-                marks["cu_seqlens"] = torch.from_numpy((borders[first : last + 1] - borders[first]).astype(np.int32))
-                marks["max_seqlen"] = max(sizes[first:last])
-            yield marks
+                batch["cu_seqlens"] = torch.from_numpy((borders[first : last + 1] - borders[first]).astype(np.int32))
+                batch["max_seqlen"] = max(own.tolist())
+            yield batch

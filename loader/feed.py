@@ -21,7 +21,9 @@ from loader.state import EndSeen, SourceState
 
 TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 MAX_LOOKAHEAD = 16_384  # Rows that are located at a time.
-MAX_LOOKAHEAD_WITH_SPANS = 512  # Finding document borders, or copying streamed rows, costs more than locating.
+MAX_LOOKAHEAD_STREAMED = 512  # Copying streamed rows costs more than locating.
+MAX_TOKENS_LOCATED = 1 << 25  # A long row may have thousands of pieces and masks, which all take memory.
+MAX_TOKENS_WITH_SPANS = 1 << 23
 CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
 Position = tuple[int, int, dict[str, SourceState]]
@@ -32,7 +34,8 @@ def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: i
     """It locates one step at first, so that the first batch comes at once, and then ever more at a time."""
     step, served, sources = position
     schedule, changes, count = order.schedule, share.changes(order.schedule), 1
-    max_rows = MAX_LOOKAHEAD_WITH_SPANS if span_format.needs_spans or order.streamed else MAX_LOOKAHEAD
+    max_tokens = MAX_TOKENS_WITH_SPANS if span_format.needs_spans else MAX_TOKENS_LOCATED
+    max_rows = min(MAX_LOOKAHEAD_STREAMED if order.streamed else MAX_LOOKAHEAD, max(1, max_tokens // schedule.span))
     if not order.streamed:  # Each source costs the same few hundred NumPy calls, however few of the rows it has.
         max_rows *= min(8, 1 + len(order.sources) // 12)
     while steps := share.steps_from(step, count, order.steps):

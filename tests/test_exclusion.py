@@ -3,13 +3,15 @@
 import json
 import random
 import warnings
-from itertools import islice
+from itertools import islice, pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from corpus_cli import DownloadSettings, FilterSettings, TokenizeSettings, Workspace, download, filter, tokenize
 from loader import CorpusError, Source, TokenLoader
+from loader.stored.borders import Borders
 from tests.support import corpus, prepare, write_shards
 
 EOS, T, ROWS = 256, 16, 4
@@ -200,3 +202,19 @@ def test_a_removed_document_is_known_and_warns_that_a_copy_of_it_may_stay(tmp_pa
         assert not letters_in(served(workspace.root, exclude=["a.jsonl:3", "a.jsonl:6"]))
     with pytest.raises(CorpusError, match="from 1 to 6"):
         served(workspace.root, exclude=["a.jsonl:7"])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ranges_are_cut_at_every_border_however_the_borders_cluster(seed):
+    rng = np.random.default_rng(seed)
+    gaps = rng.choice([1, 2, 3, 50, 10**seed // 10**8 + 1], rng.integers(1, 300), p=rng.dirichlet([0.3] * 5))
+    places = np.cumsum([0, *gaps])
+    starts = (rng.choice(places, 50) + rng.integers(-2, 3, 50)).clip(0, places[-1] - 1)
+    stops = np.minimum(starts + rng.integers(1, 60, 50), places[-1])
+    expected = [
+        (owner, number, max(start, low), min(stop, high))
+        for owner, (start, stop) in enumerate(zip(starts, stops))
+        for number, (low, high) in enumerate(pairwise(places))
+        if start < high and low < stop
+    ]
+    assert list(zip(*Borders(places).cut(starts, stops))) == expected

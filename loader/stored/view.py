@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from corpus_cli.core.files import fingerprint
+from loader.stored.borders import Borders
 from loader.stored.rows import Rows, padding, repeated
 from loader.stored.stretches import Spans, Stretches
 from loader.stored.token_array import Pieces, Ranges, Records, TokenArray
@@ -20,29 +22,15 @@ class Selection:
     documents: int
     identity: str
 
+    @cached_property
+    def runs(self) -> Borders:
+        return Borders(self.borders)
+
     def count_before(self, positions: np.ndarray) -> np.ndarray:
         """How many chosen ids lie before each position of the token array."""
         runs = (self.starts.searchsorted(positions, "right") - 1).clip(0)
         first, last = self.borders[runs], self.borders[runs + 1]
         return (first + positions - self.starts[runs]).clip(first, last)
-
-
-def _cut(borders: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Ranges:
-    """Cut ranges at ascending borders, of which the first and the last enclose them all.
-
-    Each part's number is that of the border before it.
-    """
-    order, cells = starts.argsort(), np.empty_like(starts)
-    cells[order] = borders.searchsorted(starts[order], "right") - 1  # In order, as a search then finds its way cached.
-    crossing = order[(stops > borders[cells + 1])[order]]
-    if not len(crossing):
-        return Ranges(np.arange(len(starts)), cells, starts, stops)
-    counts = np.ones_like(cells)
-    counts[crossing] = borders.searchsorted(stops[crossing]) - cells[crossing]
-    owners = np.arange(len(starts)).repeat(counts)
-    cells = (cells - counts.cumsum() + counts)[owners] + np.arange(len(owners))
-    starts, stops = np.maximum(starts[owners], borders[cells]), np.minimum(stops[owners], borders[cells + 1])
-    return Ranges(owners, cells, starts, stops)
 
 
 def _in_rows(pieces: Pieces, placed: Stretches, ranges: Ranges) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -59,7 +47,7 @@ class View:
         self.documents = selection.documents if selection else array.documents
         self._is_masked = np.array([bool(shard.file.mask) for shard in array.shards], bool)
         self._shards = np.fromiter(array.shards, object, len(array.shards))
-        self._excluded: np.ndarray | None = None
+        self._excluded: Borders | None = None  # Blank from each odd one to the next.
 
     @property
     def identity(self) -> str:
@@ -72,7 +60,7 @@ class View:
         borders = np.column_stack([starts, stops]).ravel()
         touching = np.flatnonzero(starts[1:] == stops[:-1]) * 2 + 1
         borders = np.delete(borders, np.append(touching, touching + 1))
-        self._excluded = np.concatenate([[0], borders, [self.array.tokens]]) if len(borders) else None
+        self._excluded = Borders(np.concatenate([[0], borders, [self.array.tokens]])) if len(borders) else None
         return found
 
     def count_before(self, positions: np.ndarray) -> np.ndarray:
@@ -90,7 +78,7 @@ class View:
         """Rows of `width` ids, which start at these places among its own ids."""
         owners, stops = np.arange(len(starts)), starts + width
         if self.selection:
-            owners, runs, starts, stops = _cut(self.selection.borders, starts, stops)
+            owners, runs, starts, stops = self.selection.runs.cut(starts, stops)
             shifts = self.selection.starts[runs] - self.selection.borders[runs]
             starts, stops = starts + shifts, stops + shifts
         return self.read_ranges(owners, starts, stops, with_spans)
@@ -99,8 +87,8 @@ class View:
         """Rows from ranges of the token array, given the row that each range belongs to."""
         array, is_blank = self.array, np.zeros(len(rows), bool)
         if self._excluded is not None:
-            owners, cells, starts, stops = _cut(self._excluded, starts, stops)
-            rows, is_blank = rows[owners], (cells & 1).astype(bool)
+            owners, numbers, starts, stops = self._excluded.cut(starts, stops)
+            rows, is_blank = rows[owners], (numbers & 1).astype(bool)
         pieces = array.cut(starts, stops)
         rows, is_blank, lengths = rows[pieces.owners], is_blank[pieces.owners], pieces.stops - pieces.starts
         buffers, places = array.locate(pieces)
