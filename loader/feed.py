@@ -58,9 +58,10 @@ def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: i
             continue
         after = order.source_states(steps.stop)
         row_format = replace(span_format, context_length=stage.context_length, micro_batch_size=shape.micro_batch_size)
+        micro_batches = shape.accumulation_steps
         for index, batch in enumerate(cut.batches(rows, row_format, eos_id) if cut else row_format.batches(rows)):
             if index >= served:
-                done, begun = divmod(index + 1, shape.accumulation_steps)
+                done, begun = divmod(index + 1, micro_batches)
                 # `sources` belongs to `step`, which lies before any skipped steps.
                 yield batch, (steps.start + done if done else step, begun, sources if begun else after)
         step, served, sources = steps.stop, 0, after
@@ -89,7 +90,7 @@ class Feed:
         """That of the next batch, after any skipped steps."""
         return next(iter(self._share.steps_from(self.position[0], 1, None)), self.position[0])
 
-    def loop(self, ranks: Ranks) -> Iterator[MicroBatch]:
+    def loop(self, ranks: Ranks) -> Generator[MicroBatch, None, None]:
         restarts = isinstance(self._order, ValidationOrder)
         if restarts and self._loop:
             self.seek(0)

@@ -194,7 +194,7 @@ class TokenLoader:
     def __iter__(self) -> Generator[MicroBatch, None, None]:
         """Goes on from where the loader stands. The validation split starts over each time."""
         require(not torch.utils.data.get_worker_info(), f"each worker would repeat the data: {_NO_DATALOADER}")
-        yield from self._feed.loop(self._ranks)
+        return self._feed.loop(self._ranks)
 
     def by_step(self) -> Iterator[tuple[int, list[MicroBatch]]]:
         """The same batches a step at a time: its number, and a list of this rank's batches."""

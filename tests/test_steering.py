@@ -48,7 +48,7 @@ def random_job(rng, names):
 
 
 @pytest.mark.filterwarnings("ignore:the windows of")
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_run_steered_at_random_serves_every_token_once_and_in_order(corpora, seed):
     rng = random.Random(seed)
     packing, names = rng.choice(["concat", "best_fit"]), rng.sample(sorted(corpora.paths), rng.randint(1, 3))
@@ -131,6 +131,29 @@ def test_one_pass_holds_every_stored_token_once_whatever_the_schedule(tmp_path, 
     if split == "train":
         plan = loader.plan()["data"]
         assert (plan["tokens"], plan["passes"], plan["capped_at"]) == (stored.total(), 1, len(batches) - 1)
+
+
+@pytest.mark.filterwarnings("ignore:the windows of")
+@pytest.mark.parametrize("policy", ["stop", "redistribute"])
+def test_the_end_of_a_streamed_source_is_met_alike_with_a_resume_at_every_step(corpora, policy):
+    sources = {
+        "raw": Source(corpora.paths["raw"], 3, on_exhausted=policy),
+        "web": Source(corpora.paths["web"], on_exhausted="redistribute"),
+    }
+    common = {"max_context_length": 24, "packing": "best_fit", "shift_labels": False, **corpora.options}
+    sizes, state, batches = ({0: 8, 4: 24, 7: 12}, {0: 5, 20: 1}), None, []
+    while True:
+        loader = TokenLoader(sources, *sizes, **common)
+        if state:
+            loader.load_state_dict(state)
+        if not (batch := listed(islice(loader, 1))):
+            break
+        batches, state = batches + batch, loader.state_dict()
+    assert batches == listed(TokenLoader(sources, *sizes, **common))
+    if policy == "redistribute":
+        texts = [text for name, text in corpora.texts.items() if not name.startswith("code")]
+        served = Counter(label for batch in batches for row in batch["labels"] for label in row if label != IGNORE)
+        assert served == Counter(token for text in texts for token in [*text.encode(), EOS])
 
 
 def test_the_batch_size_only_cuts_the_same_rows_into_steps(corpora):

@@ -51,6 +51,13 @@ def test_steps_of_finds_what_a_scan_finds_across_phases_caps_and_passes(corpora,
     assert loader.steps_of(name, source="again") == own != found[name]
 
 
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_steps_of_follows_a_selection(corpora, packing):
+    loader = TokenLoader(Source(corpora.paths["web"], where="bytes > 30"), **SIZES, packing=packing, steps=80)
+    found, names = scanned(loader, range(80)), [name for name in corpora.texts if name.startswith("web")]
+    assert 0 < len(found) < len(names) and all(loader.steps_of(name) == found[name] for name in names)
+
+
 def test_steps_of_looks_far_ahead_without_reading_the_steps_before(corpora):
     loader, far = corpora.loader({"web": 3, "code": 1}, **SIZES), range(10**15, 10**15 + 100)
     assert loader.steps_of("web-0.jsonl:1", far) == scanned(loader, far)["web-0.jsonl:1"] != []

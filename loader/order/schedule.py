@@ -10,6 +10,7 @@ to the next multiple, and is padded. So a change repeats and skips nothing, and 
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,8 @@ def changes_of(name: str, given: Scheduled) -> dict[int, int]:
         for step, size in given.items()
     }
     require(0 in changes, f"{name} needs a size at step 0, as in {{0: 256, 1000: 512}}")
-    return dict(sorted(changes.items()))
+    # A formula may give a size for every step. Only the changes are kept.
+    return dict(next(run) for _, run in groupby(sorted(changes.items()), key=lambda change: change[1]))
 
 
 def size_at(changes: Mapping[int, int], step: int) -> int:
