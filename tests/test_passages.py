@@ -190,6 +190,14 @@ def test_a_loss_of_80_percent_is_allowed_and_blank_lines_alone_are_no_document(t
     assert list(cut(tmp_path / "blank", f"{A}\n{B}", A + "\n" * 900)[1]) == [1]
 
 
+def test_there_may_be_no_long_line_or_none_in_a_kept_document(tmp_path):
+    workspace, kept = cut(tmp_path, "Short.", "Short too.")
+    assert len(kept) == 2 and "0 were cut" in page_of(workspace).css_first("#passages").text()
+    filter(workspace := fetched(tmp_path / "long", [[A, B], ["Short."]]), FilterSettings(where="bytes < 10"))
+    judge(workspace, Threads(2), passages=True)
+    assert list(current(workspace).values()) == ["Short."]
+
+
 def test_a_line_may_repeat_within_its_first_holder_and_nowhere_later(tmp_path):
     texts = f"{A}\n{FILLER[0]}\n{A}", f"{A}\n{FILLER[1]}\n{A}\n{A}"
     assert cut(tmp_path, *texts)[1] == {1: texts[0], 2: FILLER[1]}
