@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLD_TOKENIZERS := build/tokenizers-0.23
-BENCH = $(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
+BENCH = $(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(if $(WARC),--warc "$(WARC)") $(ONLY)
 OLDEST_TOKENIZERS := build/tokenizers-0.21
 TRANSFORMERS := build/transformers-5.27
 TRAINERS := build/accelerate-1.16-lightning-2.6-torchtitan-0.3

@@ -25,6 +25,7 @@ from benchmarks import (
     stages,
     steering,
     streaming,
+    web,
 )
 from benchmarks.measure import BUILD, ROOT, Data
 
@@ -38,7 +39,7 @@ OWN += [selecting.exclusions, selecting.selections, selecting.marks]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
 OWN += [steering.steering]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
-PEERS += [filtering.filter_peers]
+PEERS += [filtering.filter_peers, web.web_peers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}
 
 
@@ -47,6 +48,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}")
     parser.add_argument("--peers", action="store_true", help="without names, run those that have peers")
     parser.add_argument("--data", type=Path, help='a folder of .jsonl or .jsonl.zst files with "id" and "text"')
+    parser.add_argument("--warc", type=Path, help="a folder of WARC files")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
@@ -56,7 +58,7 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {libraries}")
     BUILD.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=BUILD, prefix="bench-") as work:
-        data = Data(arguments.data, Path(work))
+        data = Data(arguments.data, Path(work), arguments.warc)
         for benchmark in [BENCHMARKS[name] for name in arguments.names] or (PEERS if arguments.peers else OWN):
             print(f"\n{benchmark.__name__}: {benchmark.__doc__}", flush=True)
             benchmark(data)

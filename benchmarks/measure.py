@@ -86,6 +86,7 @@ class Data:
 
     folder: Path | None
     work: Path
+    warc: Path | None = None
 
     @cached_property
     def shards(self) -> list[Path]:

@@ -61,7 +61,7 @@ def _lines_of(package: str) -> Iterator[bytes]:
     """One JSON line for each document of a package."""
     print(f"reading {package}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:
-        root = _unpack(package, Path(scratch))
+        root = unpack(package, Path(scratch))
         for path in sorted(root.rglob("*")):
             if path.is_symlink() or not path.is_file():
                 continue
@@ -71,7 +71,7 @@ def _lines_of(package: str) -> Iterator[bytes]:
                 yield json.dumps({"id": name.as_posix(), "text": text}, ensure_ascii=False).encode() + b"\n"
 
 
-def _unpack(package: str, scratch: Path) -> Path:
+def unpack(package: str, scratch: Path) -> Path:
     """Fetch and extract a package without installing it, which needs no root."""
     download = subprocess.run(["apt-get", "download", package], cwd=scratch, capture_output=True, text=True)
     if download.returncode:

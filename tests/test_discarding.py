@@ -28,9 +28,9 @@ def took(server):
     return sorted(path[1:] for path in paths if "paths" not in path)
 
 
-def write_recipe(folder, server, discard=True):
+def write_recipe(folder, url, discard=True):
     """The project's own recipe, with a block list, a validation split and the built-in tokenizer."""
-    text = re.sub(r"https://\S+paths.gz", server.list_url, RECIPE.read_text()).replace("# block-urls", "block-urls")
+    text = re.sub(r"https://\S+paths.gz", url, RECIPE.read_text()).replace("# block-urls", "block-urls")
     text = text.replace('"openai-community/gpt2"', '"bytes"\nvalidation-fraction = 0.3')
     (folder / "blocked.txt").write_text("spam.example\n")
     (path := folder / f"{discard}.toml").write_text(text if discard else text.replace("discard-raw = true", ""))
@@ -47,7 +47,9 @@ def served():
 def whole(served, tmp_path_factory):
     """An unbroken run that keeps its raw shards."""
     folder = tmp_path_factory.mktemp("whole")
-    api.build(workspace := api.Workspace(folder / "data"), api.read_recipe(write_recipe(folder, served, False)))
+    api.build(
+        workspace := api.Workspace(folder / "data"), api.read_recipe(write_recipe(folder, served.list_url, False))
+    )
     ledger = api.status(workspace).ledger
     assert (ledger["not_html"], ledger["filtered"], ledger["duplicates"], ledger["kept"]) == (3, 6, 3, 36)
     return workspace
@@ -55,7 +57,7 @@ def whole(served, tmp_path_factory):
 
 @pytest.fixture
 def lean(served, whole, tmp_path):
-    api.build(workspace := api.Workspace(tmp_path / "data"), api.read_recipe(write_recipe(tmp_path, served)))
+    api.build(workspace := api.Workspace(tmp_path / "data"), api.read_recipe(write_recipe(tmp_path, served.list_url)))
     took(served)
     return workspace
 
@@ -70,7 +72,7 @@ def test_each_shard_is_let_go_before_the_next_is_fetched_and_the_hashes_are_the_
     workspace, held = api.Workspace(tmp_path / "data"), []
     took(served)
     served.refuse = lambda _: held.extend(bulk(workspace))
-    recipe = api.read_recipe(write_recipe(tmp_path, served))
+    recipe = api.read_recipe(write_recipe(tmp_path, served.list_url))
     for fetched in (sorted(warcs.crawl(3)), []):
         api.build(workspace, recipe)
         assert (took(served), held, bulk(workspace)) == (fetched, [], [])
@@ -89,7 +91,7 @@ def test_the_recipe_gives_the_unbroken_hashes_through_throttling_and_kills(whole
 
     with Crawl(warcs.crawl(3)) as server:
         server.refuse = throttle
-        command = ["build", write_recipe(tmp_path, server), "--dir", tmp_path / "data", "--workers", "2"]
+        command = ["build", write_recipe(tmp_path, server.list_url), "--dir", tmp_path / "data", "--workers", "2"]
         for pause in (0.0, 0.15, 0.4):
             progressed.clear()
             with subprocess.Popen([*CORPUS, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -105,7 +107,7 @@ def test_the_recipe_gives_the_unbroken_hashes_through_throttling_and_kills(whole
 
 def test_a_stricter_filter_fetches_nothing_and_a_looser_one_what_it_needs(served, whole, lean, tmp_path):
     steps, copy = lean.last(FilterManifest).settings.common, api.Workspace(tmp_path / "copy")
-    api.build(copy, api.read_recipe(write_recipe(tmp_path, served, False)))
+    api.build(copy, api.read_recipe(write_recipe(tmp_path, served.list_url, False)))
     took(served)
     loose = ("gopher_short_doc=off", "too_few_sentences=off", "top_2_gram=off", "top_3_gram=off", "top_4_gram=off")
     for change, fetches in [
@@ -180,3 +182,21 @@ def test_with_no_filter_the_pages_stay_and_a_users_own_files_are_never_deleted(t
     api.dedup(workspace)
     assert exported(workspace) == before
     assert json.loads((workspace.manifests / "download.json").read_text())["discard_raw"]
+
+
+def test_conversations_and_cut_passages_come_through_as_from_the_raw_shards(tmp_path):
+    line, texts = " ".join(prose(0, 1, (20, 20))), prose(1, 6)
+    turns = [
+        [{"role": "user", "content": f"{text} me@mail.com"}, {"role": "assistant", "content": line}] for text in texts
+    ]
+    records = [{"text": one, "n": 1} for one in turns[:3]] + [{"text": f"{text}\n{line}", "n": 2} for text in texts[3:]]
+    (source := tmp_path / "a.jsonl").write_text("".join(json.dumps(one) + "\n" for one in [{"text": "x"}, *records]))
+    filters, results = api.Filters(api.FilterSettings(where="bytes > 1", mask_pii=True)), []
+    for discard in (False, True):
+        workspace = api.Workspace(tmp_path / str(discard))
+        api.download(workspace, api.DownloadSettings((str(source),), discard_raw=discard), filters=filters)
+        api.filter(workspace, filters)
+        api.dedup(workspace, api.DedupSettings(passages=True, exact=True))
+        results.append((api.status(workspace), exported(workspace), api.show(workspace, "a.jsonl:2").messages))
+    assert results[0] == results[1] and bulk(workspace) == []
+    assert results[1][1][-1]["text"] == texts[-1] and "me@mail.com" not in results[1][2][0]["content"]

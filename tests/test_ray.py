@@ -17,7 +17,10 @@ from corpus_cli.core.workspace import Workspace
 from corpus_cli.recipe import read_recipe
 from corpus_cli.stages.build import build
 from corpus_cli.stages.status import status
+from tests import warcs
+from tests.servers.crawl import Crawl
 from tests.support import CORPUS, prose, write_shards
+from tests.test_discarding import bulk, write_recipe
 
 ADDRESS, SERVER = "127.0.0.1:6379", "http://127.0.0.1:8000"
 SETTINGS = {
@@ -67,6 +70,17 @@ signal.alarm(600)
 print("up", flush=True)
 for _ in sys.stdin:
     gate.set()
+"""
+# Prints its list's URL, and a line for each shard that is asked for. It refuses the third request.
+CRAWL = """
+import sys
+from tests import warcs
+from tests.servers.crawl import Crawl
+with Crawl(warcs.crawl(3)) as server:
+    note = lambda path: "paths" not in path and print("asked", flush=True)
+    server.refuse = lambda path: 503 if len(server.seen) == 3 else note(path)
+    print("up", server.list_url, sep="\\n", flush=True)
+    sys.stdin.read()
 """
 
 
@@ -179,6 +193,20 @@ def test_two_nodes_give_the_local_hashes_even_if_one_is_killed(cluster, local, t
         code, _ = finish(driver)
         asked_again = server.communicate()[0].count("asked") + 2 - len(shards)
     assert (code, asked_again, status(Workspace(tmp_path / "broken")).stages) == (0, 1, stages)
+
+
+def test_a_throttled_crawl_gives_the_local_hashes_though_a_node_and_the_driver_are_killed(cluster, tmp_path):
+    with Crawl(warcs.crawl(3)) as server:
+        build(whole := Workspace(tmp_path / "whole"), read_recipe(write_recipe(tmp_path, server.list_url, False)))
+    cluster.add_node("crawling")
+    with running([*cluster.inside, sys.executable, "-c", CRAWL], cwd=Path(__file__).parents[1]) as server:
+        command = "build", write_recipe(tmp_path, server.stdout.readline().strip()), "--dir", tmp_path / "data"
+        with cluster.start(*command) as driver:
+            assert [server.stdout.readline() for _ in range(2)] == ["asked\n"] * 2
+            cluster.kill_node()
+            driver.kill()
+        assert cluster.run(*command)[0] == 0
+    assert (status(lean := Workspace(tmp_path / "data")), bulk(lean)) == (status(whole), [])
 
 
 def test_a_fault_in_a_remote_task_reads_as_it_does_locally(cluster, local, tmp_path):

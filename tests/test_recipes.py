@@ -72,7 +72,10 @@ def read(folder, text, encoding="utf-8"):
 def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, text):
     (tmp_path / "words").mkdir()
     sources = (f"{tmp_path}/lists/urls.txt", "https://host.example/a.jsonl")
-    reading, cache = ReadSettings("meta.body", 0, 2**20, "line", ("*.py",), ("tests",)), f"{tmp_path}/../cache"
+    reading, cache = (
+        ReadSettings("meta.body", 0, 2**20, "line", ("*.py",), ("tests",), True, "trafilatura"),
+        f"{tmp_path}/../cache",
+    )
     assert read(tmp_path, text) == Recipe(
         DownloadSettings(
             sources,
@@ -85,6 +88,7 @@ def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, 
             cache,
             Network(1, 5, patience=60),
             base_url="https://host.example/",
+            discard_raw=True,
         ),
         DedupSettings(3, 1, 64, 16, True, (f"{tmp_path}/exam.jsonl",), 8, 10**9, True, 9, True, True),
         TokenizeSettings(f"{tmp_path}/words", "</s>", "<s>", 0.25, "gigatoken", "rag"),

@@ -18,6 +18,7 @@ OLD_TOKENIZERS = "tokenizers==0.23.3"
 TOKENIZERS = "tokenizers==1.0.0"
 TRANSFORMERS = f"transformers==5.27.1 {OLD_TOKENIZERS}"
 DATASETS = "datasets==5.2.0"
+WEB = "warcio==1.8.2 faust-cchardet python-magic lxml_html_clean resiliparse==2.1.0"  # python-magic needs libmagic.
 # litdata requires torchvision, which text does not need and which does not import beside a CPU build of torch.
 LITDATA = (
     f"{NUMPY} boto3==1.45.8 lightning-utilities==0.15.3 obstore==0.12.1 requests==2.34.2 tifffile==2026.3.3",
@@ -29,7 +30,7 @@ INSTALLS: dict[str, tuple[str, ...]] = {
     # pyarrow 27's JSON reader refuses the longest documents of the benchmark corpus.
     "datasets": (f"{DATASETS} pyarrow==26.0.1 {TOKENIZERS} {NUMPY} {READING}",),
     "datasketch": (f"datasketch==2.0.0 xxhash==4.1.0 {NUMPY} {READING}",),
-    "datatrove": (f"datatrove[processing]==0.10.1 spacy==3.8.21 xxhash==3.8.2 {OLD_TOKENIZERS} {NUMPY} {READING}",),
+    "datatrove": (f"datatrove[processing]==0.10.1 spacy==3.8.21 xxhash==3.8.2 {OLD_TOKENIZERS} {NUMPY} {READING}", WEB),
     "litdata": (TORCH, *LITDATA),
     "rensa": (f"rensa==0.5.0 {READING}",),
     "zephon": (TORCH, f"zephon==0.2.0 {TRANSFORMERS} {NUMPY}"),
