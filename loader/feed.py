@@ -24,6 +24,7 @@ MAX_LOOKAHEAD = 16_384  # Rows that are located at a time.
 MAX_LOOKAHEAD_STREAMED = 512  # Copying streamed rows costs more than locating.
 MAX_TOKENS_LOCATED = 1 << 25  # A long row may have thousands of pieces and masks, which all take memory.
 MAX_TOKENS_WITH_SPANS = 1 << 23
+REMOTE_LOOKAHEAD = 256  # Rows that are asked for together, which is enough to keep the connections busy.
 CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
 Position = tuple[int, int, dict[str, SourceState]]
@@ -38,6 +39,8 @@ def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: i
     max_rows = min(MAX_LOOKAHEAD_STREAMED if order.streamed else MAX_LOOKAHEAD, max(1, max_tokens // schedule.span))
     if not order.streamed:  # Each source costs the same few hundred NumPy calls, however few of the rows it has.
         max_rows *= min(8, 1 + len(order.sources) // 12)
+    if order.fetcher:
+        count = max_rows = min(max_rows, REMOTE_LOOKAHEAD)
     while steps := share.steps_from(step, count, order.steps):
         order.check_step(steps.start + 1)
         stage, shape = schedule.at(steps.start), share.shape(schedule, steps.start)
@@ -137,7 +140,7 @@ class Feed:
 
     def _start(self) -> Batches:
         self._batches = make_batches(self._order, self._share, self._format, self._eos_id, self.position)
-        if self._device or self._order.streamed:
+        if self._device or self._order.streamed or self._order.fetcher:
             depth = max(2, min(256, TOKENS_AHEAD // self._share.largest_batch(self._order.schedule, self.position[0])))
             self._batches = self._prefetcher = Prefetcher(self._batches, depth)
             atexit.register(self.close)
@@ -156,6 +159,8 @@ class Feed:
             atexit.unregister(self.close)
         for source in streamed:
             source.close()
+        if self._order.fetcher:
+            self._order.fetcher.close()
 
     def restart(self) -> None:
         """Drop what was made ahead, so that the next batch is made from `position`."""
@@ -184,4 +189,5 @@ class Feed:
     def stats(self) -> dict[str, float]:
         waits = {"first_batch_seconds": self._first_wait, "wait_seconds": self._waited}
         counts = dict.fromkeys(CACHE_STATS, 0) | dict(self._cache.counts if self._cache else {})
+        counts["bytes_fetched"] += self._order.fetcher.bytes_fetched if self._order.fetcher else 0
         return {"batches": self._served, **waits, **counts}

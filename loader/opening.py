@@ -1,6 +1,6 @@
 """Open a loader's sources, and hold them to one tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import fingerprint, locked, user_path, write_bytes
 from corpus_cli.core.manifest import Vocabulary
+from corpus_cli.core.net.urls import scheme_of
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import require
 from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy, rechecked
@@ -99,10 +100,25 @@ def _prepared_source(name: str, source: Source, data: Prepared, options: Options
 
 
 def open_sources(sources: Mapping[str, Source], options: Options) -> tuple[Opened, Vocabulary]:
-    prepared, workspaces = {}, Workspaces()
+    workspaces = Workspaces(options)
+    if not any(scheme_of(source.places[0]) for source in sources.values()):
+        return _open(sources, options, workspaces, lambda _: None)
+    from loader.remote.opening import Remotes
+
+    with Remotes(options, workspaces, is_lone_source=len(sources) == 1) as remotes:
+        return _open(sources, options, workspaces, remotes.open)
+
+
+def _open(
+    sources: Mapping[str, Source], options: Options, workspaces: Workspaces, pushed: Callable[[Source], Prepared | None]
+) -> tuple[Opened, Vocabulary]:
+    prepared = {}
     for name, source in sources.items():
         if source.is_workspace:
             prepared[name] = workspaces.open(source.places[0], options.split, source.lock, source.subset)
+            continue
+        if data := pushed(source):
+            prepared[name] = data
             continue
         is_there = any(mark in source.places[0] for mark in ("://", *"*?[")) or user_path(source.places[0]).exists()
         require(is_there, f"there is no workspace, file or folder at {source.shown}")

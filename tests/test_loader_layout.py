@@ -18,6 +18,7 @@ FILES = {
     for path in ROOT.glob("loader/**/*.py")
     if path.stem != "__init__"
 }
+OPTIONAL = ("loader.streamed", "loader.remote", "loader.stored.checked", "corpus_cli.core.checksums")
 
 
 @pytest.mark.parametrize("depth", [2, 3], ids=["folders", "files"])
@@ -40,7 +41,7 @@ print(*sys.modules)
 """
     command = [sys.executable, "-c", script, prepare(tmp_path, [prose(1, 5)])]
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert "loader.stored" in modules and [name for name in modules if name.startswith("loader.streamed")] == []
+    assert "loader.stored" in modules and [name for name in modules if name.startswith(OPTIONAL)] == []
 
 
 @pytest.mark.parametrize("name", ["TokenLoader", "Source", "SlidingWindowDataset", "make_dataloader"])

@@ -17,7 +17,7 @@ from isal.isal_zlib import crc32
 
 from corpus_cli.core import token_files
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import atomic_file, fingerprint, read_range
+from corpus_cli.core.files import CHUNK, atomic_file, fingerprint, read_range
 from corpus_cli.core.manifest import TokenFile, Vocabulary
 
 VERSION = 1
@@ -27,6 +27,7 @@ MAGIC = b"corpus sums %d\n\0\0" % VERSION
 HEADER_BYTES = len(MAGIC) + 32
 WORD = np.dtype("<u4")
 CRC, DOCUMENTS, IDS_BEGUN, MASK_BORDERS = range(4)  # An entry's words. Only a file with a mask has the last.
+NO_DELIMITER = 2**32 - 1  # In place of IDS_BEGUN, in a file of which some document does not end with the EOS.
 
 
 class DamagedTokens(CorpusError):
@@ -72,13 +73,17 @@ def _entries(path: Path, file: TokenFile, vocabulary: Vocabulary) -> Iterator[np
     layout, width, key = file.layout, np.dtype(vocabulary.dtype).itemsize, key_word(file)
     offsets = np.memmap(path, token_files.INDEX, "r", layout.offsets, file.document_count + 1)
     masks = [np.memmap(path, token_files.INDEX, "r", layout.mask or 0, 2 * file.mask.ranges)] if file.mask else []
+    ids = np.memmap(path, vocabulary.dtype, "r", layout.tokens, file.token_count)
+    lasts = (offsets[first : first + CHUNK] - 1 for first in range(1, len(offsets), CHUNK))
+    is_delimited = all((ids.take(places, mode="clip") == vocabulary.eos_id).all() for places in lasts)
     crc, done, crcs = 0, 0, [0]
     with path.open("rb") as stream:
         for chunk in map(memoryview, read_range(stream, 0, layout.file_bytes)):
             crcs += [crc := crc32(chunk[start : start + BLOCK], crc) for start in range(0, len(chunk), BLOCK)]
             cuts = ((np.arange(done, done + len(crcs)) * BLOCK - layout.tokens) // width).clip(0, file.token_count)
             ended = offsets[1:].searchsorted(cuts, "right")
-            counts = [ended, cuts - offsets[ended], *(mask.searchsorted(cuts, "right") for mask in masks)]
+            begun = cuts - offsets[ended] if is_delimited else np.full_like(cuts, NO_DELIMITER)
+            counts = [ended, begun, *(mask.searchsorted(cuts, "right") for mask in masks)]
             entries = np.column_stack([crcs, *counts])
             entries[:, CRC] = np.bitwise_xor.reduce(entries, axis=1) ^ key
             yield entries.astype(WORD)
@@ -112,7 +117,7 @@ def is_intact(path: Path, file: TokenFile) -> bool:
             for chunk in read_range(stream, 0, size_of(file) - WORD.itemsize):
                 crc = crc32(chunk, crc)
             return stream.read(WORD.itemsize + 1) == crc.to_bytes(WORD.itemsize, "little")
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError):
         return False
 
 

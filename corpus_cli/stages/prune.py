@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from corpus_cli.core.chain import NOT_RUN, STAGES
+from corpus_cli.core.chain import NOT_RUN, OFF, STAGES
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.runners import runner
 
@@ -21,6 +21,8 @@ def unnamed_files(workspace: Workspace) -> list[Path]:
     finished = [
         kind for kind in STAGES if chain.states[kind] != NOT_RUN and not chain.path(kind, "unfinished").exists()
     ]
+    if chain.has_tokens_alone:  # With no text, columns that no manifest names could not be stored again.
+        finished = [kind for kind in finished if chain.states[kind] != OFF]
     return sorted({path for kind in finished for path in runner(kind).unused(chain) if not path.is_dir()})
 
 

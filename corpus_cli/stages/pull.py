@@ -85,15 +85,16 @@ def pull(
     """
     place, root = Place.of(os.fspath(url), network), workspace.root
     snapshot = _snapshot(place, workspace)
-    files = contents.files_of(snapshot.manifests)
+    files = [*contents.files_of(snapshot.manifests), *reading.plain_measures(place, snapshot)]
     if len(snapshot.manifests) == 1:
         files = [file for file in files if not isinstance(file, Stored)]
     # Tables have the same names in every data set, so they wait until all the rest is here.
     tables = [file for file in files if contents.path_of(file).startswith("manifests/")]
+    others = [file for file in files if not contents.path_of(file).startswith("manifests/")]
     with workspace.writing():
         _refuse_to_overwrite(workspace, snapshot, place, replace)
         tick = ticker(progress, "pull", sum(reading.size_of(file) or 0 for file in files))
-        taken = executor.map(partial(_take, place, root), [file for file in files if file not in tables], tick)
+        taken = executor.map(partial(_take, place, root), others, tick)
         taken += [reading.take_file(place, root, table) for table in tables]
         for path in [] if workspace.raw.exists() else set(EARLIER) - set(snapshot.json):
             (root / path).unlink(missing_ok=True)

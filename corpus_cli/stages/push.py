@@ -18,7 +18,7 @@ from corpus_cli.core.manifest import TokenizeManifest
 from corpus_cli.core.manifest.base import decode
 from corpus_cli.core.net.refusals import Missing
 from corpus_cli.core.pushed import contents, reading
-from corpus_cli.core.pushed.contents import EARLIER, MANIFEST, UNFINISHED, File
+from corpus_cli.core.pushed.contents import EARLIER, MANIFEST, MEASURES, UNFINISHED, File
 from corpus_cli.core.pushed.places import Place
 from corpus_cli.core.pushed.targets import Target, Upload, target_of
 from corpus_cli.core.settings import Network
@@ -112,7 +112,8 @@ class _Push:
         root, old = self.chain.root, self.old_manifest()
         if old:
             contents.refuse_clashes(old, manifest, self.place.shown)
-        lacking = self.lacking(contents.held(self.chain))
+        measures = contents.plain_measures(self.chain)
+        lacking = self.lacking([*contents.held(self.chain), *(measures.files if measures else [])])
         if not old:  # Without it, a loader would take the files of a first push for raw text.
             write_json(self.scratch / UNFINISHED, {"version": 1})
             self.target.put([Upload(UNFINISHED, self.scratch / UNFINISHED)])
@@ -120,6 +121,9 @@ class _Push:
         tables = [upload for upload in lacking if upload.path.startswith("manifests/")]
         self.send([upload for upload in lacking if not upload.path.startswith("manifests/")], self.progress)
         earlier = [Upload(path, root / path) for path in EARLIER if (root / path).exists()]
+        if measures:
+            write_json(self.scratch / MEASURES, measures)
+            earlier.append(Upload(MEASURES, self.scratch / MEASURES))
         self.send_json([*earlier, Upload(contents.version_path(manifest.sha256), root / MANIFEST)], tables)
         self.target.delete([path for path in EARLIER if not (root / path).exists()])
         self.send_json([Upload(MANIFEST, root / MANIFEST)], [])

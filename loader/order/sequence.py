@@ -63,6 +63,8 @@ class Order:
         plan = replace(plan, order_version=self._version or newest)
         self.sources, self.schedule, self.plans = sources, schedule, [plan]
         self.streamed = {name: s for name, s in sources.items() if not isinstance(s, PreparedSource)}
+        arrays = (source.data.array for source in sources.values() if isinstance(source, PreparedSource))
+        self.fetcher = next((array.fetcher for array in arrays if array.fetcher), None)  # Remote sources share one.
         self._plan, self._schedule = plan, schedule  # As they were asked for, without a state's history.
         self._retired: dict[str, SourceState] = {}  # Sources of earlier plans, which may come back.
         for source in self.streamed.values():

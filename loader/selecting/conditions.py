@@ -56,7 +56,7 @@ def verdicts(where: str, data: Prepared, shards: list[Shard], folder: Path) -> I
     paths = [shard.root / shard.measures.path for shard in shards if shard.measures]
     schema, by_name = expression.columns(view.stored_schema(paths)), {shard.raw.name: shard for shard in shards}
     with evaluator(expression) as condition:
-        for file in data.array.shards:
+        for file in data.array.with_indexes():
             shard, offsets = by_name[file.name], file.checked_offsets()
             if not {"text", shard.read.text_field, "bytes", "edited"}.intersection(schema.names):
                 shard = replace(shard, cuts=None)  # They change no other column, and need not be there.

@@ -1,8 +1,8 @@
 """Stretches of ids within rows, as columns: where documents lie, and which ids are not trained."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -59,9 +59,12 @@ class Spans(Stretches):
     records: np.ndarray  # -1 until `named` has read them: batches need none, and a remote one costs a request.
 
     def named(self) -> "Spans":
-        records, unread = self.records.copy(), self.records < 0
-        records_of = lru_cache(64)(lambda shard: shard.column("records"))
-        records[unread] = [records_of(s)[n] for s, n in zip(self.shards[unread], self.documents[unread].tolist())]
+        records, places = self.records.copy(), defaultdict(list)
+        for place in np.flatnonzero(records < 0).tolist():
+            places[self.shards[place]].append(place)
+        coming = [shard.records_at(self.documents[its]) for shard, its in places.items()]
+        for its, found in zip(places.values(), coming):
+            records[its] = list(found)
         return replace(self, records=records)
 
     def by_row(self, count: int) -> list[list[Span]]:

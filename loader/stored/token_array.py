@@ -7,10 +7,10 @@ with `pread`. Nothing is evicted: rows come in random order, so no set of maps w
 import errno
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,8 @@ class ShardFile:
         self.path, self.file, self.name, self.source = f"{folder}/{file.path}", file, name, source
 
     def fault(self, problem: str) -> CorpusError:
-        return CorpusError(f"{self.path} {problem}", "run `corpus tokenize` to mend it")
+        fix = "run `corpus tokenize` to mend it, or if it was pulled, `corpus pull`"
+        return CorpusError(f"{self.path} {problem}", fix)
 
     def _unreadable(self, error: OSError) -> CorpusError:
         if isinstance(error, FileNotFoundError):
@@ -68,6 +69,10 @@ class ShardFile:
             start = getattr(self.file.layout, name)
             place = slice(start, start + INDEX.itemsize * (self.file.document_count + (name == "offsets")))
         return np.frombuffer((self.map() if data is None else data)[place], INDEX)
+
+    def records_at(self, documents: np.ndarray) -> Iterable[int]:
+        """A remote file asks for them now, and waits for them when they are looped over."""
+        return self.column("records")[documents].tolist()
 
     def checked_offsets(self) -> np.ndarray:
         """For an index: one made from damaged offsets or records would outlive the shard's repair."""
@@ -151,6 +156,8 @@ def overlaps(pieces: Pieces, ranges_of: Callable[[int], tuple[np.ndarray, np.nda
 
 
 class TokenArray:
+    fetcher: Any = None  # That of a remote array.
+
     def __init__(self, shards: Sequence[ShardFile], vocabulary: Vocabulary) -> None:
         self.shards, self.vocabulary = [shard for shard in shards if shard.file.token_count], vocabulary
         self.dtype = np.dtype(vocabulary.dtype)
@@ -185,6 +192,10 @@ class TokenArray:
                 self._buffers[index], self._unused[index] = self.shards[index].map(), False
         return self._buffers[pieces.shards], self._id_offsets[pieces.shards] + self.dtype.itemsize * pieces.starts
 
+    def with_indexes(self, numbers: Iterable[int] | None = None) -> Iterator[ShardFile]:
+        """These shards or all, for a caller that reads each one's columns in turn. A remote array fetches ahead."""
+        return iter(self.shards) if numbers is None else map(self.shards.__getitem__, numbers)
+
     def _column(self, index: int, name: Column) -> np.ndarray:
         """A search touches few of its pages, so even past the budget the shard is mapped for this one call."""
         return self.shards[index].column(name, None if self._unused[index] else self._buffers[index])
@@ -200,13 +211,13 @@ class TokenArray:
     def places_of(self, wanted: Records) -> tuple[np.ndarray, np.ndarray, Records]:
         """Where these documents start and stop, in order, and which of them it holds."""
         places, found = [np.zeros((2, 0), np.int64)], Records()
-        for index, shard in enumerate(self.shards):
-            if (records := wanted.get(shard.name)) is not None:
-                held = self._column(index, "records")
-                records = records[records.searchsorted(held[0]) : records.searchsorted(held[-1], "right")]
-                numbers = held.searchsorted(records)
-                if len(numbers := numbers[held[numbers] == records]):
-                    places.append(self.starts[index] + self._column(index, "offsets")[numbers + np.array([[0], [1]])])
-                    found.add(shard.name, held[numbers])
+        named = [index for index, shard in enumerate(self.shards) if shard.name in wanted]
+        for shard, index in zip(self.with_indexes(named), named):
+            held, records = self._column(index, "records"), wanted[shard.name]
+            records = records[records.searchsorted(held[0]) : records.searchsorted(held[-1], "right")]
+            numbers = held.searchsorted(records)
+            if len(numbers := numbers[held[numbers] == records]):
+                places.append(self.starts[index] + self._column(index, "offsets")[numbers + np.array([[0], [1]])])
+                found.add(shard.name, held[numbers])
         starts, stops = np.hstack(places)
         return starts, stops, found

@@ -69,7 +69,7 @@ class View:
 
     def documents_by_shard(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The start in the token array and the length of each of its documents."""
-        for start, shard in zip(self.array.starts, self.array.shards):
+        for shard, start in zip(self.array.with_indexes(), self.array.starts):
             borders = start + shard.checked_offsets()
             lengths = np.diff(self.count_before(borders))
             yield borders[:-1][lengths > 0], lengths[lengths > 0]

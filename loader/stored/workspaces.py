@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corpus_cli.core.errors import UsageError, some
-from corpus_cli.core.manifest import TokenizeManifest
+from corpus_cli.core.manifest import TokenFile, TokenizeManifest
+from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import require_choice
 from corpus_cli.core.workspace import Workspace
+from loader.options import Options
 from loader.source import StrPath
 from loader.stored.token_array import ShardFile, TokenArray
 
@@ -24,10 +26,25 @@ class Prepared:
     manifest: TokenizeManifest
 
 
+def chosen_files(
+    manifest: TokenizeManifest, split: str, subset: str | None, where: object
+) -> list[tuple[TokenFile, str, str]]:
+    """The token files of a split, each with its shard's name and source."""
+    chosen = [shard for shard in manifest.shards if subset in (None, shard.subset)]
+    if subset is not None and not chosen:
+        known = some(dict.fromkeys(shard.subset for shard in manifest.shards), 50)
+        raise UsageError(f"{where} has no tokenized subset {subset!r}", f"choose from {known}")
+    files = [(file, shard.name, shard.source) for shard in chosen if (file := getattr(shard, split))]
+    if not files:
+        raise UsageError(f"{where} has no validation split", "run `corpus tokenize --validation-fraction 0.01`")
+    return files
+
+
 class Workspaces:
     """Opens workspaces. It parses each one's manifest once, however many sources are taken from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options | None = None) -> None:
+        self._options = options
         self._manifests: dict[Path, TokenizeManifest] = {}
 
     def _manifest(self, workspace: Workspace) -> TokenizeManifest:
@@ -46,16 +63,19 @@ class Workspaces:
     ) -> Prepared:
         """It checks the manifest's hash and the files' sizes. `corpus verify` checks every byte."""
         require_choice("split", split, SPLITS)
+        if scheme_of(str(root)):
+            raise UsageError(f"only TokenLoader reads {public(str(root))} where it lies", "fetch it with `corpus pull`")
         workspace = Workspace(root, lock)
         manifest = self._manifest(workspace)
-        chosen = [shard for shard in manifest.shards if subset in (None, shard.subset)]
-        if subset is not None and not chosen:
-            known = some(dict.fromkeys(shard.subset for shard in manifest.shards), 50)
-            raise UsageError(f"{workspace.root} has no tokenized subset {subset!r}", f"choose from {known}")
-        shards = [ShardFile(workspace.root, file, s.name, s.source) for s in chosen if (file := getattr(s, split))]
-        if not shards:
-            fix = "run `corpus tokenize --validation-fraction 0.01`"
-            raise UsageError(f"{workspace.root} has no validation split", fix)
+        chosen, vocabulary = chosen_files(manifest, split, subset, workspace.root), manifest.vocabulary
+        shards: list[ShardFile]
+        if self._options and self._options.verify:
+            from loader.stored.checked import CheckedArray, LocalFile
+
+            shards = [LocalFile(workspace.root, *shard, vocabulary, self._options) for shard in chosen]
+            array: TokenArray = CheckedArray(shards, vocabulary)
+        else:
+            array = TokenArray(shards := [ShardFile(workspace.root, *shard) for shard in chosen], vocabulary)
         for shard in shards:
             shard.check_size()
-        return Prepared(workspace, manifest.sha256, TokenArray(shards, manifest.vocabulary), manifest)
+        return Prepared(workspace, manifest.sha256, array, manifest)

@@ -24,7 +24,7 @@ from loader.source import Source
 SAMPLE = 64 * KIB
 PACK_SAMPLE = 16  # Files.
 EXPECTED_REASONS = ("hidden", "about the data", "excluded", "not included", "a workspace's output")
-CACHE_FOLDERS = ("blocks", "locks", "listings", "tokenizers", "packing", "selections")
+CACHE_FOLDERS = ("blocks", "locks", "listings", "tokenizers", "packing", "selections", "pushed", "checksums")
 
 
 class PinnedFiles(Struct, frozen=True):

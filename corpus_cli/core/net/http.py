@@ -24,6 +24,7 @@ from corpus_cli.core.net.retry import FEW_TRIES, Transient, counted, slow_down, 
 from corpus_cli.core.net.urls import is_http, origin, public
 from corpus_cli.core.settings import Network
 
+HEADERS = {"Accept-Encoding": "identity", "User-Agent": "corpus"}
 MAX_REDIRECTS = 10
 FORBIDDEN_AFTER = 3  # Refusals of one file, each while its host serves another.
 _MALFORMED = "the URL, a redirect from it, or a token for it is malformed"
@@ -51,7 +52,7 @@ def _session() -> requests.Session:
     return _local.session
 
 
-def _authorize(request: requests.PreparedRequest, first_url: str) -> requests.PreparedRequest:
+def authorize(request: requests.PreparedRequest, first_url: str) -> requests.PreparedRequest:
     """Add credentials only at the origin that they are for. Left to itself, requests lets .netrc override them."""
     url, first = str(request.url), urlsplit(first_url)
     if origin(url) == origin(hub_endpoint()) and (token := hub_token()):
@@ -99,8 +100,8 @@ def _send(url: str, first_url: str, network: Network, headers: dict[str, str]) -
     try:
         return _session().get(
             url,
-            headers={"Accept-Encoding": "identity", "User-Agent": "corpus", **headers},
-            auth=lambda request: _authorize(request, first_url),
+            headers=HEADERS | headers,
+            auth=lambda request: authorize(request, first_url),
             stream=True,
             allow_redirects=False,
             timeout=network.timeout,

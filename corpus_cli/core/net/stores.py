@@ -21,6 +21,7 @@ from corpus_cli.core.net.urls import scheme_of
 from corpus_cli.core.settings import MIB, Network
 
 PIECE = 8 * MIB
+SIGNED_SECONDS = 12 * 3600
 MAX_PARTS = 10_000  # Of one upload to S3.
 CONNECTIONS = 128  # botocore keeps 10, which is too few for a loader's small reads.
 # gcsfs logs each error with its traceback before it raises it. With no handler at all, that would reach the terminal.
@@ -140,6 +141,16 @@ def read_range(url: str, start: int, stop: int) -> bytes:
             return b""
     Host(_as_url(url)).note_served()
     return data
+
+
+def signed(url: str) -> tuple[str, dict[str, str]]:
+    """An http(s) URL and headers with which the object can be read for a while. Both are secrets."""
+    with _store(url) as store:
+        if scheme_of(url) == "s3":
+            return store.sign(url, SIGNED_SECONDS), {}
+        headers: dict[str, str] = {}
+        store.credentials.apply(headers)
+        return store.url(url), headers
 
 
 def details_of(url: str) -> dict[str, Any] | None:

@@ -4,21 +4,52 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec import Struct
+
 from corpus_cli.core import overrides
 from corpus_cli.core.chain import STAGES, Chain
 from corpus_cli.core.errors import CorpusError, some
-from corpus_cli.core.manifest import Manifest, RawShard, Stored, TokenFile, TokenizeManifest, Vocabulary
+from corpus_cli.core.files import sha256_of
+from corpus_cli.core.manifest import FilterManifest, Manifest, RawShard, Stored, TokenFile, TokenizeManifest, Vocabulary
+from corpus_cli.core.shards import shards_after
 from corpus_cli.core.vocabulary import BYTES, copy_path
 
 File = Stored | Vocabulary | tuple[TokenFile, Vocabulary]
 MANIFEST = "manifests/tokenize.json"  # It is written last, and names everything else.
 UNFINISHED = "manifests/push.unfinished"  # It stands there until the first push has finished.
+MEASURES = "manifests/measures.json"  # Where no filter has run: the columns that `corpus stats` stored.
 # The JSON files that lead up to the last manifest.
 EARLIER = tuple(f"manifests/{name}.json" for name in (*(kind.stage for kind in STAGES[:-1]), *overrides.KINDS))
 _NAME = r"[\w~][\w.~-]{0,250}"
 _PLAIN = re.compile(rf"{_NAME}(/{_NAME})+", re.ASCII)
 _TOKENS = re.compile(rf"tokens/{_NAME}\.h5", re.ASCII)
 _TABLES = re.compile(rf"manifests/{_NAME}\.csv|filter/measures/{_NAME}\.parquet|dedup/{_NAME}\.bin", re.ASCII)
+
+
+class MeasureList(Struct, frozen=True):
+    """No manifest names these files, and a server cannot be listed."""
+
+    version: int
+    download: str  # The hash of its manifest.
+    files: list[Stored]
+
+
+def plain_measures(chain: Chain) -> MeasureList | None:
+    """Those that `where=` reads of an unfiltered workspace, if it has any."""
+    if chain.last(FilterManifest) or not (chain.root / "filter/measures").is_dir() or not chain.last(STAGES[0]):
+        return None
+    from corpus_cli.core.query.measures import measures_receipt  # It imports pyarrow.
+
+    download, files = chain.held(STAGES[0]), {}
+    for shard in shards_after(chain, [download], overridden=False):
+        receipt = measures_receipt(shard)
+        for path in (receipt.with_suffix(".parquet"), receipt):
+            files[str(path.relative_to(chain.root))] = sha256_of(path)
+    return MeasureList(1, download.sha256, [Stored(path, sha256) for path, sha256 in files.items() if sha256])
+
+
+def is_measures(path: str) -> bool:
+    return bool(re.fullmatch(r"filter/measures/[0-9a-f]{24}\.(json|parquet)", path))
 
 
 def version_path(sha256: str) -> str:

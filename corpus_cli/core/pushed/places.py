@@ -2,22 +2,21 @@
 
 import re
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import atomic_path, user_path
-from corpus_cli.core.net import hub, stores
+from corpus_cli.core.net import hub
 from corpus_cli.core.net.fetch import fetch
-from corpus_cli.core.net.ranges import RangeReader, open_range
+from corpus_cli.core.net.ranges import open_range
 from corpus_cli.core.net.refusals import Missing
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.retry import retry
 from corpus_cli.core.net.urls import STORES, is_http, public, scheme_of
 from corpus_cli.core.settings import MIB, Network
-from corpus_cli.core.tasks import advance, silent
+from corpus_cli.core.tasks import advance
 
 MAX_MANIFEST_BYTES = 1024 * MIB
 _FORMS = "write s3://BUCKET/PATH, gs://BUCKET/PATH, hf://datasets/ORG/NAME, file:///PATH, or to read, https://HOST/PATH"
@@ -85,20 +84,6 @@ class Place:
             raise Missing("there is no such file", file=self.url_of(path)) from None
         except CorpusError as error:
             raise error.about(public(self.url_of(path))) from None
-
-    def read_range(self, path: str, size: int, start: int, stop: int, count: Callable[[int], None] = silent) -> bytes:
-        """A stretch of a remote file of `size` bytes, by one request. The caller checks what it gets."""
-        url = self.url_of(path)
-        if self.scheme in STORES:
-            try:
-                data = retry(lambda: stores.read_range(url, start, stop), self.network)
-            except CorpusError as error:
-                raise error.about(url) from None
-            count(len(data))
-            return data
-        with RangeReader(SourceFile(url, size), self.network, count) as reader:
-            reader.seek(start)
-            return reader.read(stop - start)
 
     def fetch(self, path: str, size: int | None, destination: Path) -> None:
         """A whole file. One that was begun goes on from its checkpoint."""

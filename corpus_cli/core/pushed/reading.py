@@ -5,12 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from corpus_cli.core import checksums, overrides, token_files
 from corpus_cli.core.chain import CURRENT, STAGES, Chain
 from corpus_cli.core.errors import CorpusError, Words
 from corpus_cli.core.files import sha256_of, write_bytes
 from corpus_cli.core.lock import Lock
-from corpus_cli.core.manifest import M, Manifest, TokenizeManifest
+from corpus_cli.core.manifest import FilterManifest, M, Manifest, Stored, TokenizeManifest, check_version
 from corpus_cli.core.manifest.base import decode
 from corpus_cli.core.net.ranges import Changed
 from corpus_cli.core.net.refusals import Missing, Refused
@@ -93,6 +95,19 @@ def with_earlier(place: Place, snapshot: Snapshot) -> Snapshot | None:
         for path, data in found.items():
             write_bytes(Path(folder, path), data)
         return Snapshot(manifests, found) if Chain(Path(folder)).states[TokenizeManifest] == CURRENT else None
+
+
+def plain_measures(place: Place, snapshot: Snapshot) -> list[Stored]:
+    """The files that the push of an unfiltered workspace listed."""
+    is_filtered = any(isinstance(manifest, FilterManifest) for manifest in snapshot.manifests)
+    if is_filtered or not (data := _optional(place, contents.MEASURES)):
+        return []
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        listed = msgspec.json.decode(data, type=contents.MeasureList)
+        check_version(f"{place.shown}/{contents.MEASURES}", listed.version, 1)
+        if all(contents.is_measures(file.path) for file in listed.files):
+            return listed.files if listed.download == snapshot.manifests[0].sha256 else []
+    raise CorpusError(f"{place.shown}/{contents.MEASURES} was edited or is damaged", "push the workspace again")
 
 
 def size_of(file: File) -> int | None:
