@@ -38,7 +38,8 @@ class Source:
     """A tokenized workspace, or raw text to stream: hf://, URLs, a list file, or a folder of shards.
 
     Args:
-        path: A workspace's folder, or anything that `corpus download` takes, or a list of the latter.
+        path: A workspace's folder, the URL of a pushed one, or anything that `corpus download` takes, or a list of
+            the last.
         weight: Its share of the mixture, relative to the other sources'.
         subset: Of a workspace: read only the shards that `corpus download --subset` gave this name.
         where: Of a workspace: read only the documents that this condition accepts, as in `corpus find --where`.

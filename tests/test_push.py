@@ -14,6 +14,7 @@ import corpus_cli as api
 from corpus_cli import CorpusError, Network, Step, TokenizeSettings, Workspace, pull, push, verify
 from corpus_cli.core.net import retry, stores
 from corpus_cli.core.pushed import hub_target
+from tests.chats import CHATML
 from tests.pushing import files_in, flip, full_workspace, writable_hub  # noqa: F401
 from tests.servers import nginx
 from tests.servers.base import Server
@@ -140,6 +141,19 @@ def test_the_last_manifest_and_the_tokens_are_enough_to_verify_push_and_pull(mad
     push(Workspace(tmp_path / "lone"), tmp_path / "there")
     pull(Workspace(tmp_path / "copy"), tmp_path / "there")
     assert stored_documents(tmp_path / "copy") == stored_documents(made.root)
+
+
+def test_the_chat_template_travels_and_no_text_does_when_raw_files_were_discarded(tmp_path):
+    chats = [[{"role": "user", "content": "A private question."}, {"role": "assistant", "content": "Yes."}]]
+    (source := tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": chat}) + "\n" for chat in chats))
+    downloading = api.DownloadSettings((str(source),), dedup=False, discard_raw=True)
+    filters, tokens = api.Filters(api.FilterSettings(normalize="nfc")), TokenizeSettings("bytes", chat_template=CHATML)
+    api.build(workspace := Workspace(tmp_path / "data"), api.Recipe(downloading, tokenize=tokens, filter=filters))
+    assert not api.status(workspace).tokens_alone
+    push(workspace, tmp_path / "there")
+    pull(copy := Workspace(tmp_path / "copy"), tmp_path / "there")
+    assert verify(copy) and copy.tokenized().template.is_intact(copy.root)
+    assert {path.rpartition("/")[0] for path in files_in(copy.root)} == {"manifests", "tokens", "filter/measures"}
 
 
 def test_s3_resumes_shows_no_manifest_until_the_end_and_mends_a_damaged_object(made, s3, tmp_path):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.files import write_bytes
-from corpus_cli.core.manifest import Stored, TokenizeManifest
+from corpus_cli.core.manifest import TokenizeManifest
 from corpus_cli.core.net.refusals import Refused
 from corpus_cli.core.pushed import contents, reading
 from corpus_cli.core.pushed.contents import EARLIER, MANIFEST, File
@@ -87,15 +87,15 @@ def pull(
     snapshot = _snapshot(place, workspace)
     files = [*contents.files_of(snapshot.manifests), *reading.plain_measures(place, snapshot)]
     if len(snapshot.manifests) == 1:
-        files = [file for file in files if not isinstance(file, Stored)]
+        files = [file for file in files if not contents.is_shared(file)]
     # Tables have the same names in every data set, so they wait until all the rest is here.
-    tables = [file for file in files if contents.path_of(file).startswith("manifests/")]
-    others = [file for file in files if not contents.path_of(file).startswith("manifests/")]
+    tables = [file for file in files if contents.is_shared(file)]
+    others = [file for file in files if not contents.is_shared(file)]
     with workspace.writing():
         _refuse_to_overwrite(workspace, snapshot, place, replace)
         tick = ticker(progress, "pull", sum(reading.size_of(file) or 0 for file in files))
         taken = executor.map(partial(_take, place, root), others, tick)
-        taken += [reading.take_file(place, root, table) for table in tables]
+        taken += [_take(place, root, table) for table in tables]
         for path in [] if workspace.raw.exists() else set(EARLIER) - set(snapshot.json):
             (root / path).unlink(missing_ok=True)
         for path, data in snapshot.json.items():

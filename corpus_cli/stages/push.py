@@ -113,13 +113,14 @@ class _Push:
         if old:
             contents.refuse_clashes(old, manifest, self.place.shown)
         measures = contents.plain_measures(self.chain)
-        lacking = self.lacking([*contents.held(self.chain), *(measures.files if measures else [])])
+        lacking = self.lacking(files := [*contents.held(self.chain), *(measures.files if measures else [])])
         if not old:  # Without it, a loader would take the files of a first push for raw text.
             write_json(self.scratch / UNFINISHED, {"version": 1})
             self.target.put([Upload(UNFINISHED, self.scratch / UNFINISHED)])
-        # The files in manifests/ have the same names in every push, so they wait until all the rest is there.
-        tables = [upload for upload in lacking if upload.path.startswith("manifests/")]
-        self.send([upload for upload in lacking if not upload.path.startswith("manifests/")], self.progress)
+        # Tables have the same names in every push, so they wait until all the rest is there.
+        shared = {contents.path_of(file) for file in files if contents.is_shared(file)}
+        tables = [upload for upload in lacking if upload.path in shared]
+        self.send([upload for upload in lacking if upload.path not in shared], self.progress)
         earlier = [Upload(path, root / path) for path in EARLIER if (root / path).exists()]
         if measures:
             write_json(self.scratch / MEASURES, measures)

@@ -23,7 +23,9 @@ EARLIER = tuple(f"manifests/{name}.json" for name in (*(kind.stage for kind in S
 _NAME = r"[\w~][\w.~-]{0,250}"
 _PLAIN = re.compile(rf"{_NAME}(/{_NAME})+", re.ASCII)
 _TOKENS = re.compile(rf"tokens/{_NAME}\.h5", re.ASCII)
-_TABLES = re.compile(rf"manifests/{_NAME}\.csv|filter/measures/{_NAME}\.parquet|dedup/{_NAME}\.bin", re.ASCII)
+# The other files that travel. It is a list of what may go, so that no text does that a later stage comes to store.
+_TABLES = rf"manifests/{_NAME}\.csv", rf"filter/measures/{_NAME}\.parquet", r"dedup/cuts\.bin"
+_NO_TEXT = re.compile("|".join([*_TABLES, r"tokens/chat-template-\w+\.json"]), re.ASCII)
 
 
 class MeasureList(Struct, frozen=True):
@@ -66,11 +68,16 @@ def path_of(file: File | RawShard) -> str:
 def files_of(manifests: Iterable[Manifest]) -> list[File]:
     found: dict[str, File] = {}
     for file in (file for manifest in manifests for file in manifest.vouched()):
-        is_text = isinstance(file, Stored) and not _TABLES.fullmatch(file.path)
+        is_text = isinstance(file, Stored) and not _NO_TEXT.fullmatch(file.path)
         is_built_in = isinstance(file, Vocabulary) and file.sha256 == BYTES
         if not (isinstance(file, RawShard) or is_text or is_built_in):
             found.setdefault(path_of(file), file)
     return list(found.values())
+
+
+def is_shared(file: File) -> bool:
+    """Whether other data sets have a file of its name. The rest are named by their content or their inputs."""
+    return path_of(file).startswith(("manifests/", "dedup/"))
 
 
 def is_optional(file: File) -> bool:
@@ -82,7 +89,7 @@ def held(chain: Chain) -> list[File]:
     """The files that this workspace must have, apart from its text. It may have the last manifest and no other."""
     last = chain.held(TokenizeManifest)
     if not chain.path(STAGES[0]).exists():
-        return [file for file in files_of([last]) if not isinstance(file, Stored)]
+        return [file for file in files_of([last]) if not is_shared(file)]
     chain.require(TokenizeManifest)
     files = files_of(chain.current())
     if chain.has_tokens_alone:

@@ -19,6 +19,7 @@ from corpus_cli.core.net.refusals import Missing, Refused
 from corpus_cli.core.pushed import contents
 from corpus_cli.core.pushed.contents import MANIFEST, File
 from corpus_cli.core.pushed.places import Place
+from corpus_cli.core.scratch import this_node
 from corpus_cli.core.tasks import advance
 
 STAGING = "pull.partial"  # The folder of transfers in flight, in the workspace.
@@ -133,7 +134,7 @@ def _is_sound(staging: Path, root: Path, file: File) -> bool:
 
 def stage_file(place: Place, root: Path, file: File) -> Path:
     """Fetch a file into the staging folder, check it, and return its path. The caller holds the workspace's lock."""
-    path, staging = contents.path_of(file), root / STAGING
+    path, staging = contents.path_of(file), root / STAGING / this_node()  # A lock may hold within one node alone.
     if (staging / path).exists() and _is_sound(staging, root, file):
         return staging / path
     for _ in range(2):  # The first try may have gone on from the bytes of another version.
