@@ -37,6 +37,7 @@ from corpus_cli import (
     verify,
 )
 from corpus_cli.commands.answers import explanation_text, shown_text
+from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.passes import Documents
 from corpus_cli.core.settings import MIB
 from corpus_cli.core.shards import current_shards
@@ -296,6 +297,22 @@ def test_every_reader_sees_the_cuts_and_no_document_crosses_the_split(tmp_path, 
     found, count = funnel(page_of(workspace)), sum(map(bool, cuts.values()))
     assert found[f"passages cut from {count} documents"] == (0, size(before.values()) - size(kept.values()))
     assert (found["Documents"], found["removed by hand"]) == ((120, size(texts)), (1, size([kept[name]])))
+
+
+def test_letting_raw_shards_go_changes_no_cut_and_no_side_of_the_split(tmp_path):
+    own = [f"{text} Write to ann@host.org." for text in prose(3, 60, (10, 40))]
+    sources = write_shards(tmp_path / "source", [[f"{LINES[i % 8]}\n{text}" for i, text in enumerate(own)]])
+    steps = Filters(FilterSettings(mask_pii=True, where="bytes > 300"))
+    rest = DedupSettings(passages=True), TokenizeSettings("bytes", validation_fraction=0.5)
+    whole, lean = Workspace(tmp_path / "whole"), Workspace(tmp_path / "lean")
+    for workspace in (whole, lean):
+        taken = DownloadSettings(tuple(map(str, sources)), discard_raw=workspace is lean)
+        build(workspace, Recipe(taken, *rest, filter=steps))
+    assert status(lean) == status(whole) and status(lean).ledger["cut_lines"] > 20 and not any(lean.raw.glob("*.jsonl"))
+    name = list(current(whole))[-1]
+    assert explain(lean, name) == explain(whole, name) and show(lean, name).cuts == show(whole, name).cuts != []
+    assert list(find(lean, text=A)) == list(find(whole, text=A)) != []
+    assert page_of(lean).css_first("#passages").html == page_of(whole).css_first("#passages").html
 
 
 def test_explain_and_the_report_name_first_holders_and_say_what_became_of_a_keeper(tmp_path):
