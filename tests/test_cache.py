@@ -63,6 +63,17 @@ def test_the_least_recently_used_entry_goes_first(tmp_path):
     assert use(Cache(tmp_path, 3500), 1, 2, 3, 1, 4, 5) == [1, 4, 5]
 
 
+def test_a_full_cache_keeps_its_limit_without_looking_at_every_entry_for_each_new_one(tmp_path, monkeypatch):
+    looks, size = [], cache._size
+    monkeypatch.setattr(cache, "_size", lambda folder: looks.append(folder) or size(folder))
+    stores = [Cache(tmp_path, 100_000), Cache(tmp_path, 100_000)]
+    for number in range(250):
+        with ExitStack() as stack:
+            stores[number % 2].hold([entry(0)._replace(key=f"{number:032x}")], stack)
+        assert 1000 * len(os.listdir(tmp_path / "blocks")) <= 100_000
+    assert len(os.listdir(tmp_path / "blocks")) > 90 and len(looks) < 250 * 25  # And not 80 for each.
+
+
 def test_an_entry_in_use_is_never_evicted(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "MAX_WAIT_FOR_ROOM", 0.1)
     with ExitStack() as stack:

@@ -30,6 +30,7 @@ from corpus_cli.core.tasks import advance
 T = TypeVar("T")
 GRACE = 2.0  # Seconds for the other ranks to leave the last window by themselves.
 MAX_WAIT_FOR_ROOM = 600.0
+SLACK_SHARE = 16  # A full cache of many entries frees one part in so many at a time.
 KEY_PATTERN = "[0-9a-f]" * 32  # Whatever else lies among the entries is the user's.
 _jitter = random.SystemRandom()
 
@@ -53,11 +54,15 @@ def _file_bytes(folder: Path) -> int:
     return total
 
 
-def _size(folder: Path) -> int:
-    """What an entry takes: its claim while it is built, and then its files."""
+def _claim_of(folder: Path) -> int:
     with suppress(OSError, ValueError):
         return int((folder / "claim").read_text())
-    return _file_bytes(folder)
+    return 0
+
+
+def _size(folder: Path) -> int:
+    """What an entry takes: its claim while it is built, and then its files."""
+    return _claim_of(folder) or _file_bytes(folder)
 
 
 def tries() -> Iterator[float]:
@@ -75,6 +80,7 @@ class Cache:
         self.folder, self.limit = folder, limit
         self.counts: Counter[str] = Counter()
         self._entries, self._locks = folder / "blocks", folder / "locks"
+        self._total, self._has_counted = self._locks / "total", False  # At least what the entries take, in bytes.
         self._held: list[int] = []  # The sizes of the entries that this loader needs now.
         self._guard = threading.Lock()
 
@@ -124,8 +130,7 @@ class Cache:
         try:
             entry.build(folder, need)
         finally:
-            with locked(self._locks / "room"):
-                (folder / "claim").unlink(missing_ok=True)
+            self._settle(folder)
         if (value := entry.load(folder)) is None:
             raise CorpusError(f"{folder} does not read back as it was written; check that disk")
         return value
@@ -136,22 +141,52 @@ class Cache:
             self.check_room(sum(self._held) + size)
         with locked(self._locks / "room"):
             folder.mkdir(parents=True, exist_ok=True)
-            granted = size + size // 4  # Some to grow into, as each claim looks at every entry.
-            if self.limit is not None:
-                entries = (path for path in self._entries.glob(KEY_PATTERN) if path != folder and path.is_dir())
-                others = sorted((path.stat().st_mtime, path, _size(path)) for path in entries)
-                room = self.limit - sum(taken for *_, taken in others)
-                for used, other, taken in others:
-                    if room >= size or (spare_since is not None and used >= spare_since):
-                        break
-                    with suppress(BlockingIOError), locked(self._locks / f"{other.name}.use", wait=False):
-                        shutil.rmtree(other)
-                        room += taken
-                if room < size:
-                    raise NoRoom
-                granted = min(granted, room)
+            granted = size + size // 4  # Some to grow into.
+            if self.limit is None:
+                self._total.unlink(missing_ok=True)
+            else:
+                others = self._others_take(folder)
+                if others is None or others + size > self.limit:
+                    others = self._evict(folder, self.limit - size, spare_since)
+                granted = min(granted, self.limit - others)
+                self._total.write_text(str(others + granted))
             (folder / "claim").write_text(str(granted))
             return granted
+
+    def _others_take(self, folder: Path) -> int | None:
+        """By the running total. It is not trusted until this process has counted the entries once."""
+        with suppress(OSError, ValueError):
+            return int(self._total.read_text()) - _claim_of(folder) if self._has_counted else None
+        return None
+
+    def _evict(self, folder: Path, most: int, spare_since: float | None) -> int:
+        """Bring the other entries down to `most` bytes, and return what they take.
+
+        This looks at every entry. So a large cache frees some more among its older half, and then needs no look for
+        as long as that lasts.
+        """
+        entries = (path for path in self._entries.glob(KEY_PATTERN) if path != folder and path.is_dir())
+        others = sorted((path.stat().st_mtime, path, _size(path)) for path in entries)
+        total = sum(taken for *_, taken in others)
+        slack = most // SLACK_SHARE if total > most and len(others) > 2 * SLACK_SHARE else 0
+        for place, (used, other, taken) in enumerate(others):
+            if total <= most - slack * (2 * place < len(others)) or (spare_since is not None and used >= spare_since):
+                break
+            with suppress(BlockingIOError), locked(self._locks / f"{other.name}.use", wait=False):
+                shutil.rmtree(other)
+                total -= taken
+        self._has_counted = True
+        self._total.write_text(str(total + _size(folder)))
+        if total > most:
+            raise NoRoom
+        return total
+
+    def _settle(self, folder: Path) -> None:
+        """From now on an entry takes what its files do, and not what it claimed."""
+        with locked(self._locks / "room"):
+            if (folder / "claim").exists() and (others := self._others_take(folder)) is not None:
+                self._total.write_text(str(others + _file_bytes(folder)))
+            (folder / "claim").unlink(missing_ok=True)
 
     def _await_room(self, starving: ExitStack, folder: Path, size: int) -> int:
         waits = tries()
