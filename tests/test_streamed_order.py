@@ -16,7 +16,7 @@ import zstandard
 from corpus_cli.core.text import json_lines
 from loader import CorpusError, Source
 from loader.streamed import remote_file, strands, text_blocks
-from tests import streamed_order
+from tests import streamed_order, warcs
 from tests.servers.base import Server
 from tests.streams import EOS, SHARDS, SPLIT, parquet, publish, row_ids, stream, take
 from tests.support import jsonl, prose, write_shards
@@ -193,6 +193,19 @@ def test_bad_records_count_over_their_whole_file_even_after_a_resume(tmp_path, b
     else:
         with pytest.raises(CorpusError, match=r"a\.jsonl: 9 of 409 records are bad.*Source\(max_bad_fraction="):
             take(resumed)
+
+
+def test_a_warc_resumes_exactly_and_its_records_without_text_are_not_bad(tmp_path):
+    statuses = ["200 OK", "404 Not Found"] * 8
+    pages = [
+        warcs.response(f"https://a.example/{n}", warcs.page(warcs.paragraphs(n)), s) for n, s in enumerate(statuses)
+    ]
+    (tmp_path / "a.warc").write_bytes(warcs.warc(pages, compress=False))
+    source, options = Source(tmp_path / "a.warc", max_epochs=1), {"block_size": 1000, "shuffle_window": 1}
+    expected = take(first := stream(source, tmp_path / "first", **options))
+    first.seek(step := len(expected) * 2 // 3)
+    (resumed := stream(source, tmp_path / "second", **options)).load_state_dict(first.state_dict())
+    assert np.array_equal(take(resumed), expected[step:]) and step and not first.stats()["bad_records"]
 
 
 def test_later_passes_and_other_seeds_find_their_blocks_in_the_cache(tmp_path):

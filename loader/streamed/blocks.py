@@ -106,6 +106,10 @@ class Blocks:
             return fingerprint(token_files.VERSION, documents.VERSION, stamp_of(file), parts)[:32]
         if file.origin or (file.reading is None and suffix_of(file.name) in ARCHIVE_SUFFIXES):
             parts = (*parts, file.origin and (file.origin.role, file.origin.path))  # It may give other texts.
+        if ".warc" in file.name.lower() and ".wet" not in file.name.lower():
+            from corpus_cli.core.web.extractor import release_of
+
+            parts = (*parts, release_of(None))  # A page's text changes with it.
         version = os.stat(file.url).st_mtime_ns if file.is_local else file.validator
         content = (not file.is_local and (file.sha256 or file.git_oid)) or (unsigned(file.url), file.size, version)
         return fingerprint(token_files.VERSION, documents.VERSION, content, parts)[:32]

@@ -4,6 +4,7 @@ Plain JSONL goes straight to a cursor's line, and Parquet to its row group. Comp
 line, and any other format is read again from its start. Nothing before the cursor is tokenized.
 """
 
+import dataclasses
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from corpus_cli.core.tasks import advance
 from corpus_cli.core.text import json_lines, json_values
 from corpus_cli.core.text.compression import decompressed
 from corpus_cli.core.text.documents import Batch, Reader, records_of
-from corpus_cli.core.text.records import Request
+from corpus_cli.core.text.records import Bad, Request
 from loader.state import Cursor
 from loader.streamed.blocks import Block
 
@@ -50,6 +51,16 @@ class _Resuming(Reader):
     place = 0, 1  # Of JSONL: the offset and the line from which the newest batch was read.
     can_seek = False
 
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.skipped: deque[tuple[int, Bad | None]] = deque()  # The records that are no documents, and their faults.
+
+    def _admit(self, number: int, text: object) -> bool:
+        bad = self._bad
+        if not (is_document := super()._admit(number, text)):
+            self.skipped.append((number, cast(Bad, text) if self._bad > bad else None))
+        return is_document
+
     def from_row_groups(self, file: Any, part: Block, cursor: Cursor) -> Iterator[Batch]:
         from corpus_cli.core.text.parquet import Parquet
 
@@ -66,7 +77,7 @@ class _Resuming(Reader):
 
     def _records_from(self, file: BinaryIO, cursor: Cursor) -> Iterator[Any]:
         request = self._request
-        is_lines = members.kind_of(file, request, records_of) == "jsonl"
+        is_lines = members.kind_of(file, request, records_of) == "jsonl" and not request.settings.extract_html
         head, stream = decompressed(file, request.name)
         if is_lines and b"\n" not in head.strip():
             is_lines = not json_values.wrapping(stream, head, request, by_lines=True)
@@ -95,8 +106,10 @@ class Reading:
 
     def __init__(self, file: BinaryIO, part: Block, request: Request, cursor: Cursor) -> None:
         self._file, self._request, self.cursor = file, request, cursor
-        self._skipped: deque[tuple[int, str]] = deque()  # The blank and bad records that the cursor has yet to pass.
-        self._reader = reader = _Resuming(request, lambda *skipped: self._skipped.append(skipped))
+        # A web page before the cursor is not extracted again.
+        request = dataclasses.replace(request, spared=lambda number, _: "-" if number <= cursor.record else None)
+        self._reader = reader = _Resuming(request)
+        self._skipped = reader.skipped  # Those that the cursor has yet to pass.
         is_file = part.row_groups is None
         self._batches = reader.from_file(file, cursor) if is_file else reader.from_row_groups(file, part, cursor)
         self._batch: Batch | None = None  # What is read and not yet taken.
@@ -126,10 +139,10 @@ class Reading:
         cursor = self.cursor
         records, bad = cursor.records + documents, cursor.bad
         while self._skipped and self._skipped[0][0] <= record:
-            number, reason = self._skipped.popleft()
+            number, fault = self._skipped.popleft()
             records += 1
-            if reason != "blank":
-                bad, self._last_bad = bad + 1, f"record {number}: {reason}"
+            if fault is not None:
+                bad, self._last_bad = bad + 1, f"record {number}: {fault.reason}"
         self.cursor = replace(cursor, record=record, text=cursor.text + text, records=records, bad=bad)
 
     def until(self, border: int) -> Iterator[Batch]:
