@@ -20,6 +20,7 @@ from benchmarks import (
     many_documents,
     many_shards,
     passages,
+    same_ids,
     selecting,
     small_files,
     stages,
@@ -38,6 +39,7 @@ OWN += [conversations.conversations]
 OWN += [selecting.exclusions, selecting.selections, selecting.marks]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
 OWN += [steering.steering]
+OWN += [streaming.first_batch, streaming.limited_cache, stages.beside_transformers, same_ids.same_ids]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
 PEERS += [filtering.filter_peers, web.web_peers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}

@@ -71,8 +71,8 @@ def tokenize_peers(data: Data) -> None:
     results = {
         "corpus tokenize, tokenizers 1.0": new,
         "a bare loop, tokenizers 1.0": bare,
-        "corpus tokenize --engine gigatoken, tokenizers 0.23": ours("--engine", "gigatoken", env=OLD_TOKENIZERS),
-        "corpus tokenize, tokenizers 0.23": ours(env=OLD_TOKENIZERS),
+        "corpus tokenize, gigatoken beside tokenizers 0.23": ours(env=OLD_TOKENIZERS),
+        "corpus tokenize --engine tokenizers, 0.23": ours("--engine", "tokenizers", env=OLD_TOKENIZERS),
         "datatrove": peer(data, "datatrove", "tokenize_datatrove", "--tokenizer", data.tokenizer, *shards),
     }
     for name, result in results.items():
@@ -106,8 +106,8 @@ def streaming_peers(data: Data) -> None:
     with streaming.served(data) as hub:
         stream = partial(streaming.one_pass, data, hub, "jsonl")
         new = show("TokenLoader, tokenizers 1.0", stream())
-        old = show("TokenLoader, tokenizers 0.23", stream(env=OLD_TOKENIZERS))
-        show("TokenLoader, gigatoken beside tokenizers 0.23", stream(engine="gigatoken", env=OLD_TOKENIZERS))
+        old = show("TokenLoader, tokenizers 0.23", stream(engine="tokenizers", env=OLD_TOKENIZERS))
+        show("TokenLoader, gigatoken beside tokenizers 0.23", stream(env=OLD_TOKENIZERS))
     arguments = "--seconds", 20, "--tokenizer", data.tokenizer, *data.shards
     zephon = show("Zephon", peer(data, "zephon", "load_zephon", *arguments).output)
     rate, first = zephon["tokens_per_second"], zephon["first_batch_seconds"]
@@ -117,4 +117,5 @@ def streaming_peers(data: Data) -> None:
     show(
         "Zephon with a step of its own on tokenizers 1.0", peer(data, "zephon-tuned", "load_zephon", *arguments).output
     )
-    show("datasets", peer(data, "datasets", "load_datasets", *arguments).output)
+    unshuffled = show("datasets", peer(data, "datasets", "load_datasets", *arguments).output)["tokens_per_second"]
+    figure("  ours on tokenizers 1.0 against it", new["tokens_per_second"] / unshuffled, "times", least=1)

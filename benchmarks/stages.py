@@ -50,8 +50,17 @@ def tokenize(data: Data) -> None:
         raise SystemExit(f"the bare loop and corpus disagree: {floor.output} and {one.output}")
     figure("tokens", one.output["tokens"])
     _against_floor("tokenize", floor, one, two, _megabytes(workspace), 1.15)
-    fast = afresh("tokenize", workspace, *flags, 1, "--engine", "gigatoken", env=OLD_TOKENIZERS)
-    figure("with --engine gigatoken, beside tokenizers 0.23", fast.cpu, "CPU s")
+
+
+def beside_transformers(data: Data) -> None:
+    """Tokenize with default flags on tokenizers 0.23, which transformers needs, against the same on 1.x."""
+    ours = partial(afresh, "tokenize", data.downloaded(), "--tokenizer", data.tokenizer)
+    new, old = best(ours, partial(ours, env=OLD_TOKENIZERS), rounds=3)
+    if new.output["manifest_sha256"] != old.output["manifest_sha256"]:
+        raise SystemExit("the two engines give different token shards")
+    figure("tokenizers 1.x", new.cpu, "CPU s")
+    figure("tokenizers 0.23, so with gigatoken", old.cpu, "CPU s")
+    figure("  against 1.x", old.cpu / new.cpu, "times", most=1.5)
 
 
 def enciphered(shard: Path, shift: int, path: Path) -> Path:

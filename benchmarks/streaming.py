@@ -7,13 +7,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import zstandard
+
 from benchmarks import floors
-from benchmarks.measure import Data, figure, module
+from benchmarks.measure import OLD_TOKENIZERS, Data, figure, module
 from tests.servers.hub import Hub
 
 ROWS, LENGTH = 8, 2048
+MAX_FILE = 400 * 10**6  # The loopback Hub holds it in memory.
+SLOW_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # gigatoken refuses it.
 
 
 def _parquet(shard: str) -> bytes:
@@ -35,7 +40,7 @@ def served(data: Data) -> Iterator[Hub]:
 
 
 def one_pass(
-    data: Data, hub: Hub, name: str, pace: float = 0, engine: str = "tokenizers", env: dict[str, str] | None = None
+    data: Data, hub: Hub, name: str, pace: float = 0, engine: str = "auto", env: dict[str, str] | None = None
 ) -> dict[str, float]:
     arguments = f"hf://bench/{name}/train", data.tokenizer, data.scratch(), engine, pace
     return module("streaming", *arguments, env={"HF_ENDPOINT": hub.url} | (env or {})).output
@@ -54,6 +59,54 @@ def streaming(data: Data) -> None:
             figure("  waiting, at half that speed with 50 ms on each request", 100 * paced["waiting"], "%", most=2)
 
 
+def first_batch(data: Data) -> None:
+    """From making the loader to its first batch, beside transformers: tokenizers 0.23, and default arguments."""
+    text = b"".join(
+        zstandard.open(shard).read() if shard.suffix == ".zst" else shard.read_bytes() for shard in data.shards
+    )
+    text = text[: text.rfind(b"\n", 0, MAX_FILE) + 1]
+    files = {
+        "a JSONL file of 1 MB": ("a.jsonl", text[: text.rfind(b"\n", 0, 10**6) + 1]),
+        f"a JSONL file of {len(text) // 10**6} MB": ("a.jsonl", text),
+        "the same with zstd": ("a.jsonl.zst", zstandard.compress(text, 1)),
+    }
+    with Hub() as hub:
+        for number, (shown, (name, content)) in enumerate(files.items()):
+            hub.publish(f"bench/{number}", {name: content})
+            for engine, tokenizer in (("gigatoken", data.tokenizer), ("only the slow engine", SLOW_TOKENIZER)):
+                arguments = f"hf://bench/{number}/train", _on_disk(tokenizer), data.scratch(), "auto", 0, 1
+                found = module("streaming", *arguments, env={"HF_ENDPOINT": hub.url} | OLD_TOKENIZERS).output
+                figure(f"{shown}, {engine}", found["first_batch_seconds"], "s", most=3)
+                figure("  of all threads, with the prefetch", found["first_batch_cpu"], "CPU s")
+
+
+def _on_disk(tokenizer: Path | str) -> Path | str:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["tokenizer*.json", "config.json"]
+    return tokenizer if isinstance(tokenizer, Path) else snapshot_download(tokenizer, allow_patterns=patterns)
+
+
+def limited_cache(data: Data) -> None:
+    """One pass over many files, each a block of its own, through a cache that holds about half of them."""
+    from loader import Source, TokenLoader
+
+    texts = [text[:3000] for batch in floors.texts([str(data.shards[0])]) for text in batch if len(text) >= 3000]
+    seconds = []
+    for count in (500, 2000):
+        folder = data.scratch()
+        for number in range(count):
+            (folder / f"{number:05}.jsonl").write_text(json.dumps({"text": texts[number % len(texts)]}) + "\n")
+        options: dict[str, Any] = {"cache_dir": data.scratch(), "cache_limit": count * 6000, "block_size": 8000}
+        began = time.process_time()
+        batches = TokenLoader(Source(folder, on_exhausted="stop"), LENGTH, 1, tokenizer="bytes", **options)
+        tokens = sum(LENGTH for _ in batches)
+        seconds.append(time.process_time() - began)
+        figure(f"{count:,} files", seconds[-1], "CPU s")
+        figure("  tokens dropped", 100 * (tail := batches.stats()["tail_tokens"]) / (tail + tokens), "%", most=0.5)
+    figure("four times the files", seconds[1] / seconds[0], "times", most=4.4)
+
+
 def crowded(data: Data) -> None:
     """256 processes start together on one cold cache, each as a rank of one job."""
     from tests.crowd import crowd
@@ -67,7 +120,7 @@ def crowded(data: Data) -> None:
     figure("processes that failed", many.failures, most=0)
 
 
-def _consume(source: str, tokenizer: str, cache: str, engine: str, pace: str) -> None:
+def _consume(source: str, tokenizer: str, cache: str, engine: str, pace: str, steps: str = "") -> None:
     # Imports are not counted, for us or for the peers.
     import h5py  # noqa: F401
     import huggingface_hub.utils  # noqa: F401
@@ -78,15 +131,18 @@ def _consume(source: str, tokenizer: str, cache: str, engine: str, pace: str) ->
 
     began, first, tokens, busy = time.perf_counter(), 0.0, 0, 0.0
     options: dict[str, Any] = {"tokenizer": tokenizer, "cache_dir": cache, "engine": engine}
+    options["steps"], cpu, first_cpu = int(steps) if steps else None, time.process_time(), 0.0
     batches = TokenLoader(Source(source, on_exhausted="stop"), LENGTH, ROWS, **options)
     for _ in batches:
         now = time.perf_counter()
         first, tokens = first or now, tokens + ROWS * LENGTH
+        first_cpu = first_cpu or time.process_time() - cpu
         if float(pace):  # A training step that sleeps. What it oversleeps is taken off later ones.
             time.sleep(max(0, tokens / float(pace) - busy))
             busy += time.perf_counter() - now
     ended = time.perf_counter()
     found = {"tokens_per_second": tokens / (ended - began), "first_batch_seconds": first - began}
+    found |= {"first_batch_cpu": first_cpu, "tokens_per_cpu_second": tokens / (time.process_time() - cpu)}
     print(json.dumps(found | {"waiting": batches.stats()["wait_seconds"] / (ended - first)}))
 
 
