@@ -13,10 +13,12 @@ import typer
 
 import corpus_cli
 from corpus_cli.commands import display, download, filter, looking, making, overriding, sharing, tending
+from corpus_cli.commands.help import Command, Commands
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import DISK_FULL
 
 app = typer.Typer(
+    cls=Commands,
     help="From a list of URLs to token shards: download, filter, dedup, tokenize. Run a command again to go on.",
     no_args_is_help=True,
     add_completion=False,
@@ -61,7 +63,7 @@ _PANELS: dict[str, list[Any]] = {
 }
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(_guarded(command))
+        app.command(cls=Command, rich_help_panel=panel)(_guarded(command))
 
 
 def _show_version(is_asked: bool) -> None:
