@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -185,6 +186,15 @@ def test_a_long_step_logs_its_rate_and_the_time_left(monkeypatch, capsys):
     ]
 
 
+def test_the_time_left_forgets_the_rush_through_what_was_done_before(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr("time.monotonic", lambda: now)
+    with display.progress() as progress:
+        for now in range(11):
+            progress(Step("download", (900 + now) * bool(now) << 20, 1000 << 20))
+    assert capsys.readouterr().err.splitlines()[0] == "download: 910.0 MiB of 1000.0 MiB, 1.0 MiB/s, 0:01:30 left"
+
+
 def test_names_cannot_steer_the_terminal():
     done = run(["download", "\x1b[2J.jsonl", "--json"], 2)
     assert "\x1b" not in done.output and "[2J" in json.loads(done.stdout)["error"]
@@ -202,4 +212,10 @@ def test_each_command_has_help_the_common_flags_and_its_place_in_the_manual(name
     manual = (Path(__file__).parents[1] / "docs/commands.md").read_text()
     flags = {flag for option in COMMANDS[name].params for flag in option.opts if flag.startswith("--")}
     assert {"--dir", "--json"} <= flags <= set(re.findall(r"--[\w-]+", manual))
-    assert f"`corpus {name}" in manual and name in run([name, "--help"]).stdout
+    assert f"`corpus {name}" in manual
+    shown = run([name, "--help"]).stdout
+    assert flags <= set(re.findall(r"--[\w-]+", shown)) and not re.search(r"<\w+>|<=", shown)
+    examples = re.findall(rf"^  corpus {name} (.*?)(?: [<>] \S+txt)?$", shown, re.MULTILINE)
+    assert examples
+    for example in examples:  # The parser refuses an unknown flag, a wrong value or a missing argument.
+        COMMANDS[name].make_context(name, shlex.split(example))

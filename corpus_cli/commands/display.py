@@ -3,19 +3,18 @@
 import re
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 import msgspec
 
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.tasks import Progress, Step
 
-if TYPE_CHECKING:
-    pass
-
 LOG_SECONDS, DRAW_SECONDS = 10.0, 0.1
+MARK_SECONDS, MIN_PACE_SECONDS = 1.0, 3.0
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _results: TextIO | None = None
 
@@ -41,14 +40,38 @@ def result(as_json: bool, summary: Any, text: str) -> None:
     print(plain(text), file=_results or sys.stdout, flush=True)
 
 
-def _amounts(step: Step, seconds: float) -> str:
+class _Pace:
+    """The rate of the last quarter of a step's time so far. A resumed step begins with a rush that says nothing."""
+
+    def __init__(self, now: float) -> None:
+        self.started = now
+        self._marks = deque([(now, 0)])
+
+    def note(self, now: float, done: int) -> None:
+        marks = self._marks
+        if len(marks) > 1 and marks[-1][0] - marks[-2][0] < MARK_SECONDS:
+            marks.pop()
+        marks.append((now, done))
+        while len(marks) > 2 and now - marks[1][0] >= max(MIN_PACE_SECONDS, (now - self.started) / 4):
+            marks.popleft()
+
+    def rate(self, of_whole: bool) -> float:
+        (then, before), (now, done) = (self.started, 0) if of_whole else self._marks[0], self._marks[-1]
+        return (done - before) / max(now - then, 1e-3)
+
+    @property
+    def is_known(self) -> bool:
+        return self._marks[-1][0] - self.started >= MIN_PACE_SECONDS
+
+
+def _amounts(step: Step, pace: _Pace, is_last: bool) -> str:
     def amount(count: float) -> str:
         return format_size(count) if step.unit == "bytes" else f"{count:,.0f}"
 
-    done, rate = min(step.done, step.total or step.done), step.done / max(seconds, 1e-3)
+    done, rate = min(step.done, step.total or step.done), pace.rate(of_whole=is_last)
     text = amount(done) + (f" of {amount(step.total)}" if step.total is not None else "")
     text += f"{'' if step.unit == 'bytes' else ' ' + step.unit}, {amount(rate)}/s"
-    if step.total and 0 < done < step.total:
+    if step.total and done < step.total and rate > 0 and pace.is_known:
         minutes, rest = divmod(round((step.total - done) / rate), 60)
         text += f", {minutes // 60}:{minutes % 60:02}:{rest:02} left"
     return text
@@ -68,12 +91,12 @@ def progress() -> Iterator[Progress]:
         bars.console.width -= 4  # Room for the ^C that a terminal echoes, which would otherwise push the bars down.
         bars.start()
     current: Step | None = None
-    started = shown = updated = 0.0
+    pace, shown = _Pace(0.0), 0.0
 
     def draw(last: bool = False) -> None:
         nonlocal shown
         if current:
-            shown, amounts = time.monotonic(), _amounts(current, updated - started)
+            shown, amounts = time.monotonic(), _amounts(current, pace, last)
             if bars:
                 total = current.total or (current.done if last else None)
                 bars.update(bars.task_ids[-1], completed=current.done, total=total, amounts=amounts, refresh=True)
@@ -81,7 +104,7 @@ def progress() -> Iterator[Progress]:
                 tell(f"{current.name}: {amounts}")
 
     def report(event: Step | str) -> None:
-        nonlocal current, started, shown, updated
+        nonlocal current, pace, shown
         if isinstance(event, str):
             if current and current.total and current.done >= current.total:  # Its last line comes before the news.
                 draw(last=True)
@@ -93,10 +116,11 @@ def progress() -> Iterator[Progress]:
             return
         if current is None or event.name != current.name:
             draw(last=True)
-            started = shown = time.monotonic()
+            pace = _Pace(shown := time.monotonic())
             if bars:
                 bars.add_task(event.name, total=event.total, amounts="")
-        current, updated = event, time.monotonic()
+        current = event
+        pace.note(updated := time.monotonic(), event.done)
         if updated - shown >= (DRAW_SECONDS if bars else LOG_SECONDS) and (bars or event.done != event.total):
             draw()
 

@@ -71,6 +71,7 @@ class _Own(NamedTuple):
     shard: Shard
     entry: Any  # In the stage's last manifest.
     offers: Offers | None
+    shows_reuse: bool  # On the progress bar.
 
 
 class _Help(NamedTuple):
@@ -86,7 +87,7 @@ class _Help(NamedTuple):
 
 
 def _own(task: ShardTask[R], part_bytes: int, item: _Own) -> tuple[R, bool]:
-    shard, entry, offers = item
+    shard, entry, offers, shows_reuse = item
     job = Job(task, shard, offers) if offers else None
     with ExitStack() as opened:
         if offers:
@@ -114,7 +115,7 @@ def _own(task: ShardTask[R], part_bytes: int, item: _Own) -> tuple[R, bool]:
     if not is_new:
         if task.checks_when_reused:
             shard.check(whole=False)
-        advance(shard.raw.raw_bytes)
+        advance(shard.raw.raw_bytes * shows_reuse)
     return receipt, is_new
 
 
@@ -134,14 +135,16 @@ def run_on_shards(
     task: ShardTask[R], shards: list[Shard], executor: Executor, progress: Progress, last: Manifest | None = None
 ) -> Done[R]:
     """Each shard's receipt. `last` is the stage's last manifest."""
-    extract_shards([shard for shard in shards if not task.receipt_path(shard).exists()], executor, progress)
+    lacking = [shard for shard in shards if not task.receipt_path(shard).exists()]
+    extract_shards(lacking, executor, progress)
     entries = {entry.name: entry for entry in last.entries} if last else {}
-    tick = ticker(progress, task.step, sum(shard.raw.raw_bytes for shard in shards))
+    # Finished shards pass in no time, so beside others they would make the time left look too short.
+    tick = ticker(progress, task.step, sum(shard.raw.raw_bytes for shard in lacking or shards))
     run, owners = f"offers-{unique_name()}.scratch", []  # No other command's tasks may meet these offers.
     for index, shard in enumerate(shards):
         is_large = shard.is_read_raw and shard.raw.raw_bytes >= MIN_PARTS * PART_BYTES
         offers = Offers(shard.root / run / str(index)) if is_large and not Workspace(shard.root).is_read_only else None
-        owners.append(_Own(shard, entries.get(shard.raw.name), offers))
+        owners.append(_Own(shard, entries.get(shard.raw.name), offers, not lacking))
     items = [*owners, *_helpers(task, owners, executor.workers)]
     try:
         results = executor.map(partial(_run, task, PART_BYTES), items, tick)[: len(owners)]
