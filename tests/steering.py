@@ -32,7 +32,7 @@ class Corpora:
     def __init__(self, folder):
         rng, codes = random.Random(0), iter(range(32, 128, 2))
         self.paths, self.texts, self.owners = {}, {}, {}
-        self.options = {"tokenizer": "bytes", "cache_dir": folder / "cache", "shuffle_window": 2}
+        self.options = {"tokenizer": "bytes", "cache_dir": folder / "cache", "shuffle_window": 2, "block_size": 150}
         for source in ("code", "raw", "web"):
             self.paths[source] = folder / source
             self.paths[source].mkdir()

@@ -9,7 +9,9 @@ from itertools import islice
 import pytest
 import torch.distributed.checkpoint as dcp
 
+from corpus_cli import TokenizeSettings, tokenize
 from loader import Source, TokenLoader
+from tests.chats import CHATML, conversations, of_messages
 from tests.steering import EOS, IGNORE, LENGTHS, SPAN, Corpora, expected_row, places, tokens_at
 from tests.support import prepare, prose, stored_documents
 
@@ -47,7 +49,6 @@ def random_job(rng, names):
     }
 
 
-@pytest.mark.filterwarnings("ignore:the windows of")
 @pytest.mark.parametrize("seed", range(40))
 def test_a_run_steered_at_random_serves_every_token_once_and_in_order(corpora, seed):
     rng = random.Random(seed)
@@ -133,7 +134,6 @@ def test_one_pass_holds_every_stored_token_once_whatever_the_schedule(tmp_path, 
         assert (plan["tokens"], plan["passes"], plan["capped_at"]) == (stored.total(), 1, len(batches) - 1)
 
 
-@pytest.mark.filterwarnings("ignore:the windows of")
 @pytest.mark.parametrize("policy", ["stop", "redistribute"])
 def test_the_end_of_a_streamed_source_is_met_alike_with_a_resume_at_every_step(corpora, policy):
     sources = {
@@ -163,6 +163,15 @@ def test_the_batch_size_only_cuts_the_same_rows_into_steps(corpora):
     second.load_state_dict(first.state_dict(), remix=True)
     rows += [row for batch in listed(second) for row in batch["input_ids"]]
     assert [rows] == [batch["input_ids"] for batch in listed(TokenLoader(capped, 8, 165, steps=1))]
+
+
+def test_rows_cut_from_conversations_keep_their_masks(tmp_path):
+    tokenize(workspace := of_messages(tmp_path, conversations(0, 5)), TokenizeSettings("bytes", chat_template=CHATML))
+    whole, cut = (
+        next(iter(TokenLoader(workspace.root, length, 960 // length, max_context_length=96)))["labels"].flatten()
+        for length in (96, 12)
+    )
+    assert whole.tolist() == cut.tolist() and 0 < (cut == IGNORE).sum() < 960
 
 
 def test_a_limit_that_equals_the_context_changes_neither_the_batches_nor_the_state(corpora):

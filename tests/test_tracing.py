@@ -88,7 +88,6 @@ def test_steps_of_refuses_what_it_cannot_answer(corpora, arguments, message):
         corpora.loader({"web": 1}, 8, 2).steps_of(*arguments)
 
 
-@pytest.mark.filterwarnings("ignore:the windows of")
 def test_a_streamed_source_is_searched_where_the_loader_has_been_and_the_loop_goes_on(corpora):
     whole, first, resumed = (corpora.loader({"raw": 1, "web": 1}, 8, 4, steps=100) for _ in range(3))
     batches, name = [batch["input_ids"] for batch in whole], "raw-2.jsonl:3"
@@ -108,7 +107,6 @@ def test_a_streamed_source_is_searched_where_the_loader_has_been_and_the_loop_go
     assert torch.equal(torch.stack([batch["input_ids"] for batch in loop]), torch.stack(batches[95:]))
 
 
-@pytest.mark.filterwarnings("ignore:the windows of")
 def test_the_unseen_end_of_a_streamed_source_leaves_the_steps_of_the_others_unknown(corpora):
     sources = {"web": corpora.paths["web"], "raw": Source(corpora.paths["raw"], on_exhausted="redistribute")}
     loader = TokenLoader(sources, 8, 4, steps=80, **corpora.options)
@@ -118,7 +116,6 @@ def test_the_unseen_end_of_a_streamed_source_leaves_the_steps_of_the_others_unkn
     assert loader.steps_of("web-0.jsonl:1") == scanned(loader, range(80))["web-0.jsonl:1"]
 
 
-@pytest.mark.filterwarnings("ignore:the windows of")
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
 def test_provenance_gives_the_text_at_its_offset_but_none_that_is_excluded(corpora, packing):
     excluded = ["raw-0.jsonl:2", "web-1.jsonl:1"]
