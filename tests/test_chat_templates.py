@@ -15,7 +15,7 @@ from tests.chats import conversations, downloaded, of_messages, stored_chats, tu
 from tests.support import corpus, prose, summary
 
 EACH = "{%% for m in messages %%}%s{%% endfor %%}"
-CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "search", "arguments": {}}}]}
 
 
 def _spelt(ids):
@@ -34,6 +34,11 @@ def _written(workspace, template, **settings):
         (chats.CHATML, "{}<|im_end|>"),
         (EACH % "{{ m.role }}: {{ m.content }}{{ '\\n' }}", "{}\n"),
         (EACH % "<{{ m.role }}>{{ m.content }}{{ eos_token }} ", "{}<EOS>"),
+        (
+            EACH % "[{{ m.role }}]{{ '</think>' if m.role == 'assistant' }}{{ m.content }}<eos>"
+            + "{{ '[assistant]<think>' if add_generation_prompt }}",
+            "</think>{}<EOS>",
+        ),
         (EACH % "{{ bos_token ~ m.role }} {{ m.content }}" + "{{ bos_token }}", "{}<BOS>"),
         (
             chats.BLOCKS.replace(" + eos_token }}{% endgeneration %}", " }}{% endgeneration %}<eos>").replace(
@@ -99,7 +104,7 @@ def test_a_template_that_cannot_serve_is_refused(tmp_path, monkeypatch, template
     ("template", "chat", "words"),
     [
         (chats.INST, [{"role": "tool", "content": "3"}], "Only system, user and assistant may speak"),
-        (chats.CHATML, [*turns("q"), CALL], "does not write them"),
+        (chats.CHATML, [*turns("q"), CALL], "does not write that call"),
         (
             EACH % "<{{ m.role }}>{{ m.content }}{{ '!' if m.tool_calls else '<eos>' }}",
             [*turns("q"), CALL, {"role": "tool", "content": "3"}],

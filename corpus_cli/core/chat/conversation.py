@@ -78,12 +78,16 @@ def _text_of(part: object) -> str:
     return part
 
 
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """What has a tool call's `name` and `arguments`."""
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
 def _arguments(calls: object) -> list[str]:
     """The strings in the arguments of tool calls."""
     if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
         raise _Malformed("tool_calls is not a list of objects")
-    functions = (call["function"] if isinstance(call.get("function"), dict) else call for call in calls)
-    return strings_of([function.get("arguments") for function in functions])
+    return strings_of([function_of(call).get("arguments") for call in calls])
 
 
 def _said(messages: list[Any]) -> list[str]:

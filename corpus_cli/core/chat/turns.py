@@ -15,8 +15,9 @@ from collections.abc import Collection, Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from corpus_cli.core.chat.conversation import ASSISTANT, Message, with_strings
+from corpus_cli.core.chat.conversation import ASSISTANT, Message, function_of, with_strings
 from corpus_cli.core.chat.sandbox import CLOSE, OPEN, Template
+from corpus_cli.core.conventions import TURN_ENDS
 from corpus_cli.core.errors import CorpusError, Flag, Words
 
 END, HIDE = "\ua492", "\ua493"
@@ -56,13 +57,20 @@ def _with_end(message: Message) -> Message:
     return message | {"content": said + END + message["content"][len(said) :]}
 
 
+def _check_calls(messages: list[Message], trained: list[str]) -> None:
+    """A template that passes over a tool call would teach the model to say nothing there."""
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        if isinstance(name := function_of(call).get("name"), str) and not any(name in piece for piece in trained):
+            fix = ("give one that does with ", Flag("chat_template"))
+            raise CorpusError(f"it calls the tool {name[:60]!r}, and the chat template does not write that call", fix)
+
+
 class Writer:
     """`specials` are the tokenizer's special tokens. `tools` are for the probe, if the template needs some."""
 
     def __init__(self, source: str, variables: dict[str, str], specials: Collection[str], tools: Any = None) -> None:
         self._template, self._specials = Template(source, variables), specials
-        self._writes_calls = "tool_calls" in source
-        self._atoms = re.compile(rf"{any_of(specials)}|\w+|.", re.DOTALL).findall
+        self._atoms = re.compile(rf"{any_of(specials)}|</?\w+>|\w+|.", re.DOTALL).findall
         probe = [{"role": ("user", ASSISTANT)[i % 2], "content": text} for i, text in enumerate(_PROBE)]
         try:
             text = self._template.render(probe, tools)
@@ -88,13 +96,17 @@ class Writer:
             raise _indistinct("what it marks as the assistant's is not the assistant's messages alone")
 
     def _shared(self, left: str, right: str) -> str:
-        """What both begin with. It ends inside no word or special token."""
+        """What both begin with. It ends inside no word, tag or special token."""
         pairs = zip(self._atoms(left), self._atoms(right))
         return "".join(atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def _learn_ending(self, after_first: str, after_last: str) -> None:
         shared = self._shared(after_first, after_last)
-        self._ending = next((atom for atom in self._atoms(shared) if atom in self._specials), shared.strip())
+        specials = [atom for atom in self._atoms(shared) if atom in self._specials]
+        # Some templates close the answer with one token, and then the turn with another.
+        self._ending = next(
+            (atom for atom in specials if atom in TURN_ENDS), specials[0] if specials else shared.strip()
+        )
         # With no ending of its own, a turn ends at the special token that follows it, such as the next header.
         unended = rf"{END}(?:\s*(?:{any_of(self._specials)})|{re.escape(shared)})?"
         self._closing = re.compile(re.escape(self._ending) or unended)
@@ -138,9 +150,6 @@ class Writer:
     def _marked(self, messages: list[Message]) -> list[Message]:
         """With END where the assistant's contents end, or else in each message that no turn must run on into."""
         calls = [index for index, message in enumerate(messages) if "tool_calls" in message]
-        if calls and not self._writes_calls:
-            fix = ("give one that does with ", Flag("chat_template"))
-            raise CorpusError("it has tool calls, and the chat template does not write them", fix)
         if self._has_blocks or (self._ending and not calls):
             return messages
         if not self._ending and calls:
@@ -187,6 +196,7 @@ class Writer:
             pieces = self._by_blocks(text)
         else:
             pieces = self._by_headers(text, [message["role"] for message in messages].count(ASSISTANT))
+        _check_calls(safe, pieces[1::2])
         if marked is safe and not hidden:
             return Written(pieces, hidden)
         written = Written([piece.replace(END, "") for piece in pieces], hidden)
