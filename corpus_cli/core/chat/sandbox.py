@@ -175,7 +175,7 @@ class _Generation(Extension):
 
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
-    concat = staticmethod(_concat)  # type: ignore[assignment]
+    concat = staticmethod(_concat)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
@@ -188,7 +188,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             _weigh_call("format", left, [right])
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         method = getattr(_on_time(function), "__wrapped__", function)  # The sandbox wraps str.format.
         if isinstance(value := getattr(method, "__self__", None), str | bytes | int):
             if method.__name__ == "join" and arguments:
@@ -240,12 +240,13 @@ def _environment() -> _Environment:
     environment.filters = {name: _guarded(name, function) for name, function in filters.items()}
     environment.filters |= {"_on_time": _on_time, "_add": _add, "_concat": _concat, "_weighed": _weighed}
     del environment.globals["lipsum"]  # It is random.
-    environment.globals |= {
+    functions: dict[str, Any] = {
         "dict": lambda *pairs, **named: _weighed(dict(*pairs, **named)),
         "namespace": _Namespace,
         "raise_exception": _raise_exception,
         "strftime_now": TODAY.strftime,
     }
+    environment.globals |= functions
     return environment
 
 

@@ -173,7 +173,7 @@ class Writer:
         return pieces
 
     def _by_headers(self, text: str, turns: int) -> list[str]:
-        header, pieces, done = self._header, [], 0
+        header, pieces, done = self._header, list[str](), 0
         while (start := text.find(header, done)) >= 0 and (end := self._closing.search(text, start + len(header))):
             # Where the header ends a question, as [/INST] does, a question with no answer has one too.
             start = text.rfind(header, start, end.start()) + len(header)
