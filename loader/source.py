@@ -55,6 +55,7 @@ class Source:
         base_url: Of a raw source: what the relative lines of its lists lead from.
         include: Of a raw source: globs. Only the files of its folders and archives that fit one are read.
         exclude: Of a raw source: globs of the files to leave out.
+        chat_template: Of a raw source: what writes its conversations, as `corpus tokenize --chat-template` takes it.
     """
 
     path: str | os.PathLike[str] | Sequence[str]
@@ -74,6 +75,7 @@ class Source:
     base_url: str | None = None
     include: str | Sequence[str] = ()
     exclude: str | Sequence[str] = ()
+    chat_template: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         paths = self.path if isinstance(self.path, list | tuple) else [self.path]
@@ -82,6 +84,8 @@ class Source:
         require(isinstance(self.subset, str | None), "subset must be one name; make a Source for each subset")
         is_condition = self.where is None or (isinstance(self.where, str) and self.where.strip())
         require(is_condition, "where must be a condition in SQL, as in where='score >= 3'")
+        is_template = isinstance(self.chat_template, str | os.PathLike | None)
+        require(is_template, "chat_template must be a .jinja file, the name of a template, or a template")
         weight_of("weight", self.weight)
         require_choice("on_exhausted", self.on_exhausted, ("repeat", "stop", "redistribute"))
         if self.max_epochs is not None:

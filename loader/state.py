@@ -102,6 +102,7 @@ class SourceState(Struct, frozen=True, omit_defaults=True):
     ends: dict[int, int] | None = None  # Of a streamed source: the rows in that many passes, where a cap was met.
     window_cut: str | None = None  # How a streamed source is cut into windows. States of version 1 mean "files".
     folder_rules: bool = False  # Whether its folders and tars are read by the rules of `corpus download`.
+    template: str | None = None  # The hash of a streamed source's chat template, once it has met a conversation.
 
 
 class State(Struct, frozen=True):

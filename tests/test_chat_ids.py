@@ -176,6 +176,7 @@ def test_special_token_strings_in_a_message_stay_text_and_open_no_turn(tmp_path,
     assert Counter(i for i in ids if i < 3) == ({1: 2, 2: 2} if template == chats.CHATML else {2: 1})
 
 
+@pytest.mark.tokenizers
 def test_gigatoken_gives_the_same_ids_and_masks(tmp_path, gpt2):
     pytest.importorskip("gigatoken")
     workspace, results = of_messages(tmp_path, conversations(5, 30, [*ODDITIES, "<|endoftext|>"])), []

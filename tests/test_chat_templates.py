@@ -167,6 +167,17 @@ def test_a_new_template_redoes_only_the_conversations_wherever_they_lie(tmp_path
     assert api.verify(workspace) and _spelt(stored_chats(workspace)[-1][0]) == "<BOS>[INST] q [/INST] r <EOS>"
 
 
+def test_masked_tokens_can_be_counted_pushed_and_pulled(tmp_path):
+    [(text, _)] = _written(workspace := of_messages(tmp_path, [turns("q", "r")]), chats.CHATML)
+    assert api.stats(workspace).total.tokens == len(text)
+    api.push(workspace, store := (tmp_path / "store").as_uri())
+    api.pull(pulled := api.Workspace(tmp_path / "pulled"), store)
+    assert api.verify(pulled) and stored_chats(pulled) == stored_chats(workspace)
+    assert [json.loads(path.read_text())["templates"] for path in pulled.tokens.glob("*.json")] == [
+        {"default": chats.CHATML}
+    ]
+
+
 def test_a_shard_in_parts_gives_the_same_tokens(tmp_path, monkeypatch):
     source = write_records(
         tmp_path / "a.jsonl", [{"messages": chat} for chat in conversations(2, 50, ["long " * 2000])] * 3

@@ -162,7 +162,7 @@ def _run(
     task: _Tokenizing, shards: list[Shard], executor: Executor, progress: Progress, last: TokenizeManifest | None
 ) -> tuple[Done[_Receipt], Stored | None]:
     """The receipts, and the chat template if there are conversations."""
-    subsets, choice = conversations.subsets_that_open_with_one(shards), task.settings.chat_template
+    subsets, choice = task.chat_subsets, task.settings.chat_template
     while True:
         if (subsets or choice) and not task.template:
             template = conversations.checked_template(shards[0].root / "tokens", task.vocabulary, choice)
@@ -204,16 +204,21 @@ def tokenize(
     with workspace.continuing() as chain:
         shards, earlier, last = current_shards(chain), chain.before(TokenizeManifest), chain.last(TokenizeManifest)
         vocabulary, reads_first = _vocabulary(workspace, settings, last), len(earlier) == 1
-        progress(f"Each document ends with the EOS token {vocabulary.eos_token} (id {vocabulary.eos_id}).")
+        chats = conversations.subsets_that_open_with_one(shards)
+        if has_texts := any(shard.raw.subset not in chats for shard in shards):  # A conversation gets no EOS or BOS.
+            progress(f"Each document ends with the EOS token {vocabulary.eos_token} (id {vocabulary.eos_id}).")
         if reads_first:
             progress("Taking every document, as the download was made with --no-dedup.")
         engine, line = engines.choose(workspace.tokens, vocabulary, settings.engine)
-        for advice in filter(None, [*remarks(vocabulary, workspace.tokens, bool(settings.eos_token)), line]):
+        notes = remarks(vocabulary, workspace.tokens, bool(settings.eos_token)) if has_texts else []
+        for advice in filter(None, [*notes, line]):
             progress(f"{advice}.")
 
         chain.tell_of_lapses(progress)
         workspace.begin(TokenizeManifest)
-        task = _Tokenizing(vocabulary, settings, threads=max(1, executor.workers // len(shards)), engine=engine)
+        task = _Tokenizing(
+            vocabulary, settings, threads=max(1, executor.workers // len(shards)), engine=engine, chat_subsets=chats
+        )
         (receipts, made), template = _run(task, shards, executor, progress, last)
         advise_on_marks(shards, [receipt.marks for receipt in receipts], progress)
         raws = [shard.raw for shard in shards]

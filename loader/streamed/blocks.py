@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corpus_cli.core import engines, token_files
+from corpus_cli.core.chat.mixed import DocumentEncoder
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, sha256_of, unsynced, write_bytes
 from corpus_cli.core.folders.contents import ARCHIVE_SUFFIXES, suffix_of
@@ -32,6 +34,7 @@ from corpus_cli.core.token_files import TokenWriter
 from loader.options import Options, flags_as_arguments
 from loader.state import Cursor
 from loader.streamed.cache import Cache, CacheEntry
+from loader.streamed.template import SourceTemplate
 
 TAIL_BYTES = 64 * KIB  # Most Parquet footers fit, and so take one request.
 MAX_FOOTER = 256 * MIB
@@ -62,6 +65,7 @@ class BlockReceipt(Struct, frozen=True, omit_defaults=True):
     stretches: list[Stretch] = []
     text: int = 0
     following: Cursor | None = None  # Where the strand's next block begins, if it has one.
+    template: str | None = None  # The hash of the chat template, if it holds a conversation.
 
 
 def by_ranges(file: SourceFile) -> bool:
@@ -80,7 +84,16 @@ def download_bytes(file: SourceFile) -> int:
 class Blocks:
     """Makes the cache's entries with the command line's own fetcher, reader, tokenizer and writer."""
 
-    def __init__(self, read: ReadSettings, vocabulary: Vocabulary, options: Options, cache: Cache, engine: str) -> None:
+    def __init__(
+        self,
+        read: ReadSettings,
+        vocabulary: Vocabulary,
+        options: Options,
+        cache: Cache,
+        engine: str,
+        template: SourceTemplate,
+    ) -> None:
+        self._template = template
         self._read, self._vocabulary, self._options, self._cache = read, vocabulary, options, cache
         self._verified: dict[Path, tuple[int, int, int, BlockReceipt]] = {}
         self._engine, self._engine_key = engine, engines.engine_key(options.tokenizers, vocabulary, engine)
@@ -166,7 +179,8 @@ class Blocks:
         return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
     def key(self, block: Block) -> str:
-        return self._key(block.file, block.row_groups, self._read, self._vocabulary.identity, self._engine_key)
+        choices = self._read, self._vocabulary.identity, self._engine_key, *self._template.key
+        return self._key(block.file, block.row_groups, *choices)
 
     def entry(self, block: Block) -> CacheEntry[tuple[Path, BlockReceipt]]:
         """The whole of a file or of a run as one block, as order version 1 has it."""
@@ -176,6 +190,8 @@ class Blocks:
         # One with no checksum will do, as the file is checked against all that it says of the ids.
         receipt = read_receipt(folder / "receipt.json", BlockReceipt, vouched=lambda _: True)
         if not receipt or not (folder / receipt.file.path).exists():
+            return None
+        if receipt.template and receipt.template != self._template.sha256():
             return None
         status = (folder / receipt.file.path).stat()
         stamp = status.st_ino, status.st_size, status.st_ctime_ns, receipt
@@ -240,10 +256,14 @@ class Blocks:
             yield writer, grow
 
     def write(self, writer: TokenWriter, file: SourceFile, batch: documents.Batch) -> None:
-        encode = engines.encoder(self._options.tokenizers, self._vocabulary, self._engine, file.name)
-        writer.add(encode(batch.texts, batch.numbers), list(batch.numbers))
+        encode = DocumentEncoder(
+            self._options.tokenizers, self._vocabulary, self._engine, file.name, self._template.path
+        )
+        ids, masks = encode(batch.texts, batch.numbers)
+        writer.add(ids, list(batch.numbers), masks)
 
     def finish(self, folder: Path, receipt: BlockReceipt) -> None:
+        receipt = replace(receipt, template=self._template.sha256()) if receipt.file.mask else receipt
         self.built.add(folder.name)  # First, as another thread may take the block once it has a receipt.
         with unsynced():
             write_receipt(folder / "receipt.json", receipt)

@@ -33,6 +33,7 @@ from loader.streamed.contents import Contents
 from loader.streamed.file_windows import FileWindows
 from loader.streamed.folder_limit import FolderLimit
 from loader.streamed.listing import PinnedFiles, list_source
+from loader.streamed.template import SourceTemplate
 from loader.streamed.text_windows import TextWindows
 from loader.streamed.warming import Warmer
 
@@ -43,7 +44,8 @@ class StreamedSource:
     def __init__(self, name: str, source: Source, vocabulary: Vocabulary, options: Options, cache: Cache) -> None:
         self.name, self._source, self._vocabulary, self._options = name, source, vocabulary, options
         engine, line = engines.choose(options.tokenizers, vocabulary, options.engine)
-        self.cache, self._blocks = cache, Blocks(source.read, vocabulary, options, cache, engine)
+        self._template = SourceTemplate(source, vocabulary, options)
+        self.cache, self._blocks = cache, Blocks(source.read, vocabulary, options, cache, engine, self._template)
         self._held, self._warmer = ExitStack(), Warmer(cache, self._give_way)
         self._reading = threading.RLock()  # While it is free, the window may be let go.
         self._open: tuple[ShuffleWindow, RowTable, np.ndarray] | None = None
@@ -84,6 +86,7 @@ class StreamedSource:
         return listing
 
     def check_state(self, saved: SourceState | None) -> None:
+        self._template.check(saved and saved.template)
         if saved and saved.window_cut not in (None, *CUTS):
             raise CorpusError(
                 f"the state cuts {self.name!r} into windows in a way that is newer than this release", "upgrade corpus"
@@ -148,6 +151,8 @@ class StreamedSource:
             cache.count("cache_misses" if folder.name in self._blocks.built else "cache_hits")
             self._blocks.built.discard(folder.name)
             cache.count("bad_records", made.bad_records)
+            if made.file.mask and made.file.mask.tokens == made.file.token_count:
+                warnings.warn(f"a block of {shown} has no message of the role 'assistant' to train on", stacklevel=1)
             if made.bad_records:
                 warnings.warn(f"{shown} has bad records, which are skipped; see stats()", stacklevel=1)
         if self._options.packing == "concat" and contents.drops_tail:
@@ -194,7 +199,7 @@ class StreamedSource:
         if not count:
             require(not self._seen[0].first_row, f"{self.name!r} is streamed; make a new loader to start it over")
             return self.state
-        return replace(self.state, window=self._holding(count - 1))
+        return replace(self.state, window=self._holding(count - 1), template=self._template.used)
 
     def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
         groups, start = [], 0

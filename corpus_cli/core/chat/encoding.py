@@ -66,7 +66,7 @@ class Prepared:
         self._split = re.compile(f"({any_of(chat.specials)})").split
         self._stand_ins = {text: _stand_in(special) for text, special in chat.specials.items()}
         self._ids = {text: special.id for text, special in chat.specials.items() if special.id < vocabulary.size}
-        self.folder, self.vocabulary = template.parent / ".chat", vocabulary
+        self.folder, self.vocabulary, self._is_checked = template.parent / ".chat", vocabulary, False
         self.lengths = np.ones(vocabulary.size, np.int64)  # Of each token, as the vocabulary spells it.
         if vocabulary.sha256 != BYTES:
             self._add_stand_ins(copy_path(template.parent, vocabulary).read_bytes())
@@ -86,8 +86,12 @@ class Prepared:
     def encoder(self, engine: str, shard: str) -> Callable[[list[str], Sequence[int]], list[np.ndarray]]:
         if self.vocabulary.sha256 == BYTES:
             return _bytes
-        if not has_copy(self.folder, self.vocabulary):
-            write_bytes(copy_path(self.folder, self.vocabulary), self._data)
+        path = copy_path(self.folder, self.vocabulary)
+        if not (path.exists() if self._is_checked else has_copy(self.folder, self.vocabulary)):
+            write_bytes(path, self._data)
+        self._is_checked = True
+        if engine == "gigatoken" and not engines.IS_FAST:  # It may run the tokenizer, and not its stand-ins.
+            engine = engines.choose(self.folder, self.vocabulary, "auto").engine
         return engines.encoder(self.folder, self.vocabulary, engine, shard)
 
     def _writer(self, has_tools: bool) -> Writer:

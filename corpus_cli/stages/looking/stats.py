@@ -57,7 +57,8 @@ def _token_counts(root: Path, files: list[TokenFile]) -> tuple[np.ndarray, np.nd
             raise changed(path, "tokenize")
         offsets = np.fromfile(path, INDEX, count + 1, offset=layout.offsets)
         records.append(np.fromfile(path, INDEX, count, offset=layout.records))
-        if hashlib.sha256(offsets.tobytes() + records[-1].tobytes()).hexdigest() != file.index_sha256:
+        mask = np.fromfile(path, INDEX, 2 * file.mask.ranges, offset=layout.mask or 0).tobytes() if file.mask else b""
+        if hashlib.sha256(offsets.tobytes() + records[-1].tobytes() + mask).hexdigest() != file.index_sha256:
             raise changed(path, "tokenize")
         counts.append(np.diff(offsets))
     order = joined(records).argsort()
