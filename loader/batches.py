@@ -98,7 +98,8 @@ class BatchFormat:
         length = self.context_length
         are_inputs, short = spans.starts < length, np.flatnonzero(rows.filled < length)
         owners, starts, stops = spans.rows[are_inputs], spans.starts[are_inputs], spans.stops[are_inputs]
-        ends, padding = owners.searchsorted(short, "right"), (short, rows.filled[short], length, -1)
+        ends = owners.searchsorted(short, "right")
+        padding = short, rows.filled[short], np.full_like(short, length), np.full_like(short, -1)
         columns = owners, starts, np.minimum(stops, length), counting(np.bincount(owners))
         *sequences, numbers = (np.insert(column, ends, added) for column, added in zip(columns, padding))
         return Stretches(*sequences), numbers

@@ -6,10 +6,12 @@ import warnings
 from itertools import islice, pairwise
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
-from corpus_cli import DownloadSettings, FilterSettings, TokenizeSettings, Workspace, download, filter, tokenize
+from corpus_cli import DownloadSettings, FilterSettings, TokenizeSettings, Workspace, download, filter, find, tokenize
 from loader import CorpusError, Source, TokenLoader
 from loader.stored.borders import Borders
 from tests.support import corpus, prepare, write_shards
@@ -167,6 +169,27 @@ def test_a_streamed_source_knows_its_files_by_the_names_that_download_gives(tmp_
     assert letters_in(served(tmp_path, exclude=["part-000~2.jsonl:1"], **options)) == set("abd")
     with pytest.raises(CorpusError, match="no shard 'part-001"):
         served(tmp_path, exclude=["part-001.jsonl:1"], **options)
+
+
+@pytest.mark.parametrize("order_version", [1, 2])
+def test_streamed_files_of_many_blocks_and_parquet_rows_are_excluded_too(tmp_path, order_version):
+    write_shards(tmp_path / "in", TEXTS[:1])
+    for number in (1, 2):
+        pq.write_table(pa.table({"text": TEXTS[number]}), tmp_path / f"in/part-00{number}.parquet", row_group_size=3)
+    names = [name if "000" in name else name.replace("jsonl", "parquet") for name in map(NAMES.get, LETTERS)]
+    options = {"tokenizer": "bytes", "block_size": 60, "order_version": order_version, "packing": "best_fit"}
+    assert letters_in(served(tmp_path / "in", 60, exclude=names[::2], **options)) == set(LETTERS[1::2])
+    with pytest.raises(CorpusError, match="no such record; its records are numbered from 1 to 24"):
+        served(tmp_path / "in", exclude=["part-001.parquet:25"], **options)
+
+
+def test_the_names_of_a_folders_small_files_are_the_same_when_it_is_streamed(tmp_path):
+    (tmp_path / "in").mkdir()
+    for number in range(300):
+        (tmp_path / f"in/{number:03}.txt").write_text(LETTERS[number % 3] * 9)
+    download(workspace := Workspace(tmp_path / "data"), DownloadSettings((str(tmp_path / "in"),), dedup=False))
+    names = [found.document for found in find(workspace, text="1")]
+    assert letters_in(served(tmp_path / "in", 50, exclude=names, tokenizer="bytes")) == {"0", "2"}
 
 
 def test_a_name_that_fits_two_sources_needs_its_source(root, tmp_path):

@@ -10,12 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
+from msgspec.structs import replace
 
 from corpus_cli import DownloadSettings, FilterSettings, TokenizeSettings, Workspace, download, filter, find, tokenize
+from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.settings import DedupSettings
+from corpus_cli.stages.build import Recipe, build
 from loader import CorpusError, Source, TokenLoader
 from loader.selecting import selection
 from loader.stored import packing
-from tests.support import prepare, prose
+from tests.support import prepare, prose, write_shards
 from tests.test_exclusion import MARKS, ROWS, T, same, served
 
 RNG = random.Random(0)
@@ -139,6 +143,9 @@ def test_only_the_making_of_an_index_imports_sql_and_a_plain_run_imports_no_sele
     before = files_in(tmp_path)
     script = """
 import sys
+from corpus_cli.core.filter_settings import Filters
+from corpus_cli.core.settings import DedupSettings
+from corpus_cli.stages.build import Recipe, build
 from loader import Source, TokenLoader
 for where, unwanted in ((None, ("loader.selecting", "corpus_cli.core.query")), ("score > 1", ("duckdb", "pyarrow"))):
     next(iter(TokenLoader(Source(sys.argv[1], where=where), 8, 2, cache_dir=sys.argv[2], position_ids=True)))
@@ -194,3 +201,27 @@ def test_a_wrong_condition_is_refused(root, where, message):
 def test_a_raw_source_takes_no_condition(root):
     with pytest.raises(CorpusError, match="where= chooses from a workspace"):
         served(Source(root.parent / "0.jsonl", where="true"), tokenizer="bytes")
+
+
+@pytest.mark.parametrize("discard_raw", [False, True])
+def test_the_text_and_its_size_are_those_that_were_tokenized(tmp_path, discard_raw):
+    texts, repeated = prose(9, 12, (20, 30)), prose(8, 1, (14, 14))[0]
+    paths = write_shards(tmp_path / "in", [["x", *(f"{text}\n{repeated}" for text in texts[s::2])] for s in range(2)])
+    settings = DownloadSettings(tuple(map(str, paths)), discard_raw=discard_raw)
+    recipe = Recipe(settings, filter=Filters(FilterSettings(where="bytes > 1")), dedup=DedupSettings(passages=True))
+    build(workspace := Workspace(tmp_path / "data"), replace(recipe, tokenize=TokenizeSettings("bytes")))
+    middle = sorted(map(len, texts))[6]
+    for where, count in ((f"text LIKE '%{repeated}%'", [1]), (f"bytes <= {middle + 1}", range(6, 9))):
+        loader = TokenLoader(Source(workspace.root, where=where), 999, 12, packing="best_fit")
+        names = {stretch["document"] for stretch in loader.provenance(0)}
+        assert names == {found.document for found in find(workspace, where=where)}
+        assert len(names) in count
+
+
+@pytest.mark.parametrize("packing_", ["concat", "best_fit"])
+def test_steps_of_finds_a_chosen_document_and_no_other(root, monkeypatch, packing_):
+    monkeypatch.setattr(packing, "GROUP", 5)
+    loader = TokenLoader(Source(root, where="score >= 2"), T, 32, packing=packing_)
+    held = [{stretch["document"] for stretch in loader.provenance(step)} for step in range(9)]
+    for name in (f"{shard}.jsonl:{record}" for shard in (0, 3) for record in range(1, 41)):
+        assert loader.steps_of(name, 9) == [step for step, names in enumerate(held) if name in names]

@@ -9,15 +9,21 @@ import numpy as np
 import pyarrow as pa
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import locked
 from corpus_cli.core.query import view
 from corpus_cli.core.query.measures import measure_plainly, plain_measures
 from corpus_cli.core.query.sql import Evaluator, evaluator, parse
+from corpus_cli.core.scratch import clear_leftovers
 from corpus_cli.core.settings import MIB, format_size
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import changed
 from loader.stored.workspaces import Prepared
 
 SLOW_TO_MEASURE = 1024 * MIB  # Raw bytes.
+
+
+def _has_text(shard: Shard) -> bool:
+    return not shard.is_let_go if shard.discards_raw else (shard.root / shard.raw.path).exists()
 
 
 def _measured(shards: list[Shard], folder: Path) -> list[Shard]:
@@ -27,7 +33,7 @@ def _measured(shards: list[Shard], folder: Path) -> list[Shard]:
             raise changed(shard.root / shard.measures.path, "filter")
     shards = [shard if shard.measures else plain_measures(shard, folder) for shard in shards]
     lacking = [shard for shard in shards if not shard.measures]
-    if absent := next((shard for shard in lacking if not (shard.root / shard.raw.path).exists()), None):
+    if absent := next((shard for shard in lacking if not _has_text(shard)), None):
         raise CorpusError(
             f"where= needs the documents' columns, and for {absent.raw.name} there are neither columns nor raw text",
             "run `corpus stats` in the workspace that has the raw shards, and copy or push its filter/measures too",
@@ -35,7 +41,12 @@ def _measured(shards: list[Shard], folder: Path) -> list[Shard]:
     if (size := sum(shard.raw.raw_bytes for shard in lacking)) > SLOW_TO_MEASURE:
         message = f"where= reads {format_size(size)} of raw shards for their fields, once, on one core"
         warnings.warn(f"{message}; `corpus stats --dir {shards[0].root}` would use them all", stacklevel=1)
-    return [shard if shard.measures else measure_plainly(shard, folder) for shard in shards]
+    if not lacking:
+        return shards
+    with locked(folder / "lock"):  # Other conditions share these files.
+        clear_leftovers(folder)
+        found = (shard if shard.measures else plain_measures(shard, folder) for shard in shards)
+        return [shard if shard.measures else measure_plainly(shard, folder) for shard in found]
 
 
 def _judge(condition: Evaluator, shard: Shard, schema: pa.Schema, records: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """From the names of documents to their records in a loader's sources.
 
 A workspace knows every record of every shard in its manifest, also one that a source does not serve: that of another
-subset or split, or one that was removed. A streamed source knows only its files.
+subset or split, or one that was removed. A streamed source knows its files, and a Parquet file's rows.
 """
 
 import math
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from loader.streamed.source import StreamedSource
 
 Sources = Mapping[str, "PreparedSource | StreamedSource"]
+MAX_FOOTERS = 16  # Streamed files whose rows are looked up for a list. Each may cost a request before the first batch.
 
 
 class _Shard(NamedTuple):
@@ -61,6 +62,22 @@ def _meanings(typed: Container[str], sources: Sources, asked: Container[str]) ->
     return meanings
 
 
+class _Ends:
+    """Finds where shards end, and reads no more for that than the names call for."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._footers = sources, 0
+        self._known = {name: Known(its.data) for name, its in sources.items() if isinstance(its, PreparedSource)}
+
+    def last_record(self, shard: _Shard, readers: list[str], highest: int) -> float:
+        """A bound that decides rightly on the records up to `highest`, or infinity."""
+        if known := next((self._known[name] for name in readers if name in self._known), None):
+            return known.last_record(shard.name) if highest > shard.records else shard.records
+        source, self._footers = self._sources[readers[0]], self._footers + 1
+        assert not isinstance(source, PreparedSource)
+        return (self._footers <= MAX_FOOTERS and source.parquet_rows(shard.name)) or math.inf
+
+
 def _refusal(
     names: Names, typed: str, index: int, lasts: Lasts, meant: Readers, asked: Sources, way_out: str
 ) -> UsageError:
@@ -90,14 +107,12 @@ def resolve(names: Names, sources: Sources, source: str | None, way_out: str) ->
         raise UsageError(f"there is no source {source!r}", suggestion(str(source), sources))
     asked = sources if source is None else {source: sources[source]}
     meanings, found = _meanings(names.by_shard, sources, asked), {name: Records() for name in sources}
-    known = {name: Known(its.data) for name, its in sources.items() if isinstance(its, PreparedSource)}
+    ends = _Ends(sources)
     for typed, pairs in names.by_shard.items():
         records, meant, lasts = np.array(pairs)[::2], meanings[typed], Lasts()
         fits = np.zeros_like(records)
         for shard, readers in meant.items():
-            lasts[shard] = shard.records
-            if records.max() > shard.records:
-                lasts[shard] = known[next(name for name in readers if name in known)].last_record(shard.name)
+            lasts[shard] = ends.last_record(shard, readers, int(records.max()))
             fits += (are_in := (records >= 1) & (records <= lasts[shard]))
             for name in readers:
                 found[name].add(shard.name, records[are_in])

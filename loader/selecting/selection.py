@@ -14,7 +14,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, locked
 from corpus_cli.core.manifest import Stored, TokenizeManifest
 from corpus_cli.core.receipts import read_receipt, write_receipt
-from corpus_cli.core.scratch import ABANDONED_AFTER, SCRATCH_PATTERN, clear_leftovers, is_idle, sweep
+from corpus_cli.core.scratch import clear_leftovers
 from corpus_cli.core.settings import require
 from corpus_cli.core.shards import Shard, shards_after
 from corpus_cli.core.tables import intact, stored_file
@@ -52,8 +52,6 @@ def _write(folder: Path, data: Prepared, shards: list[Shard], where: str) -> Non
     from loader.selecting.conditions import verdicts  # It imports pyarrow and DuckDB.
 
     clear_leftovers(folder)
-    # Other conditions, under other locks, write measures too.
-    sweep(path for path in (folder.parent / "measures").glob(SCRATCH_PATTERN) if is_idle(path, ABANDONED_AFTER))
     documents = tokens = 0
     with stored_file(folder, folder / "borders") as borders, stored_file(folder, folder / "starts") as starts:
         borders.write(bytes(INDEX.itemsize))

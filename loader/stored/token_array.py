@@ -77,9 +77,10 @@ class ShardFile:
     def checked_offsets(self) -> np.ndarray:
         """For an index: one made from damaged offsets or records would outlive the shard's repair."""
         data = self.map()
-        digest = hashlib.sha256(offsets := self.column("offsets", data))
-        digest.update(self.column("records", data))
-        digest.update(self.column("mask", data) if self.file.mask else b"")
+        offsets = self.column("offsets", data)
+        digest = hashlib.sha256(offsets.data)
+        digest.update(self.column("records", data).data)
+        digest.update(self.column("mask", data).data if self.file.mask else b"")
         if digest.hexdigest() != self.file.index_sha256:
             raise self.fault("is damaged: its document offsets do not match their hash")
         return offsets

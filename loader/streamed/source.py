@@ -85,6 +85,12 @@ class StreamedSource:
             raise UsageError(problem, "take the names from provenance() of the resumed run")
         return listing
 
+    def parquet_rows(self, name: str) -> int | None:
+        """The rows of a file by its footer, or None if it has none."""
+        file = next(file for file in self._listing.files if self._name_of(file) == name)
+        with cache_errors(self.cache.folder):
+            return next((block.metadata.num_rows for block in self._blocks.of(file) if block.metadata), None)
+
     def check_state(self, saved: SourceState | None) -> None:
         self._template.check(saved and saved.template)
         if saved and saved.window_cut not in (None, *CUTS):
