@@ -117,5 +117,8 @@ def streaming_peers(data: Data) -> None:
     show(
         "Zephon with a step of its own on tokenizers 1.0", peer(data, "zephon-tuned", "load_zephon", *arguments).output
     )
-    unshuffled = show("datasets", peer(data, "datasets", "load_datasets", *arguments).output)["tokens_per_second"]
-    figure("  ours on tokenizers 1.0 against it", new["tokens_per_second"] / unshuffled, "times", least=1)
+    unshuffled = show("datasets", peer(data, "datasets", "load_datasets", *arguments).output)
+    rate, first = unshuffled["tokens_per_second"], unshuffled["first_batch_seconds"]
+    figure("  ours on tokenizers 1.0 against it", new["tokens_per_second"] / rate, "times", least=1)
+    # Our rate counts the wait for the first batch, and a peer's does not.
+    figure("  with its wait counted too", new["tokens_per_second"] * (first / new["tokens"] + 1 / rate), "times")

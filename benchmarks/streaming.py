@@ -142,7 +142,7 @@ def _consume(source: str, tokenizer: str, cache: str, engine: str, pace: str, st
             busy += time.perf_counter() - now
     ended = time.perf_counter()
     found = {"tokens_per_second": tokens / (ended - began), "first_batch_seconds": first - began}
-    found |= {"first_batch_cpu": first_cpu, "tokens_per_cpu_second": tokens / (time.process_time() - cpu)}
+    found |= {"first_batch_cpu": first_cpu, "tokens": tokens}
     print(json.dumps(found | {"waiting": batches.stats()["wait_seconds"] / (ended - first)}))
 
 

@@ -61,14 +61,14 @@ class TokenLoader:
         engine: What tokenizes raw sources: "tokenizers", "gigatoken", or "auto" for the fastest that fits.
         cache_dir: For streamed blocks and large packing indexes. By default $CORPUS_CACHE, else ~/.cache/corpus.
         cache_limit: The most that streamed blocks may take, in bytes or as in "50GiB".
-        block_size: The text in one block of a raw Parquet file. It is part of the order.
+        block_size: The text in one block of a raw source, whatever the sizes of its files. It is part of the order.
         shuffle_window: The blocks of a raw source whose rows are shuffled together. It is part of the order.
         prefetch: The windows of blocks to build ahead.
         patience: Seconds to keep trying through a network outage. By default 600, unless `retries` is given.
         retries: Tries after a network fault, counted since the last progress.
         timeout: Seconds to wait for a silent server.
-        order_version: 2 carries rounding across changes of weights, and 1 does not. By default a new run takes 2,
-            and a resumed one its state's.
+        order_version: 2 carries rounding across changes of weights and sizes streamed windows by their text, and 1
+            does neither. By default a new run takes 2, and a resumed one its state's.
     """
 
     @flags_as_arguments()

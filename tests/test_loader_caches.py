@@ -98,11 +98,11 @@ def test_an_edited_listing_or_block_receipt_is_not_believed(tmp_path, web):  # n
 
 def test_a_cache_with_no_checksums_still_serves_without_its_server(tmp_path, web):  # noqa: F811
     source = Source(web.urls, max_epochs=1)
-    expected = take(stream(source, tmp_path))
+    expected = take(stream(source, tmp_path, order_version=1))
     for path in [*tmp_path.glob("listings/*.json"), *tmp_path.glob("blocks/*/receipt.json")]:
         edit(path, lambda fields: (fields.pop("checksum"), fields.update(version=1)))
     web.files.clear()
-    assert np.array_equal(take(stream(source, tmp_path, retries=0)), expected)
+    assert np.array_equal(take(stream(source, tmp_path, retries=0, order_version=1)), expected)
 
 
 @pytest.mark.tokenizers

@@ -81,6 +81,11 @@ def download_bytes(file: SourceFile) -> int:
     return 0 if (file.is_local and not file.pack) or by_ranges(file) else file.size or 0
 
 
+def _stamp(folder: Path, receipt: BlockReceipt) -> tuple[int, int, int, BlockReceipt]:
+    status = (folder / receipt.file.path).stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns, receipt
+
+
 class Blocks:
     """Makes the cache's entries with the command line's own fetcher, reader, tokenizer and writer."""
 
@@ -187,14 +192,13 @@ class Blocks:
         return CacheEntry(self.key(block), self.load, partial(self._tokenize, block))
 
     def load(self, folder: Path) -> tuple[Path, BlockReceipt] | None:
-        # One with no checksum will do, as the file is checked against all that it says of the ids.
-        receipt = read_receipt(folder / "receipt.json", BlockReceipt, vouched=lambda _: True)
+        # One of release 0.1 has no checksum and will do, as the file is checked against all that it says of the ids.
+        receipt = read_receipt(folder / "receipt.json", BlockReceipt, vouched=lambda old: not old.stretches)
         if not receipt or not (folder / receipt.file.path).exists():
             return None
         if receipt.template and receipt.template != self._template.sha256():
             return None
-        status = (folder / receipt.file.path).stat()
-        stamp = status.st_ino, status.st_size, status.st_ctime_ns, receipt
+        stamp = _stamp(folder, receipt)
         if self._verified.get(folder) != stamp:  # Prefetch has hashed most blocks before they are needed.
             if not token_files.is_intact(folder, receipt.file, self._vocabulary):
                 return None
@@ -265,6 +269,7 @@ class Blocks:
     def finish(self, folder: Path, receipt: BlockReceipt) -> None:
         receipt = replace(receipt, template=self._template.sha256()) if receipt.file.mask else receipt
         self.built.add(folder.name)  # First, as another thread may take the block once it has a receipt.
+        self._verified[folder] = _stamp(folder, receipt)  # Its hashes were taken as it was written.
         with unsynced():
             write_receipt(folder / "receipt.json", receipt)
 

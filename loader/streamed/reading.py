@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, BinaryIO, cast
 
+import numpy as np
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError, Flag
@@ -35,7 +36,8 @@ class _Lines:
         self._stream, self.offset, self.line = stream, offset, line
 
     def _counted(self, data: bytes) -> bytes:
-        self.offset, self.line = self.offset + len(data), self.line + data.count(b"\n")
+        self.offset += len(data)
+        self.line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # Faster than bytes.count.
         return data
 
     def read(self, size: int) -> bytes:

@@ -27,7 +27,7 @@ from loader.streamed.cache import Cache, CacheEntry, tries
 from loader.streamed.contents import Contents, Held
 from loader.streamed.strands import Strand, Strands
 from loader.streamed.text_blocks import MAX_WHOLE, TextBlocks
-from loader.streamed.warming import Warmer
+from loader.streamed.warming import THREADS, Warmer
 
 MAX_BLOCKS = 16  # In a window, times `shuffle_window`. Each holds a file open.
 MIN_TEXT = 32  # In a window, in bytes for each id of a row. `best_fit` would pad a window of less than a few rows.
@@ -98,7 +98,8 @@ class TextWindows:
         queues, tokens = [start.queue], list[int]()
         # Under a limit, later blocks could take the room of this window's, which nothing holds yet.
         wanted = missing + (self._prefetched if self._cache.limit is None else 0)
-        self._warmer.want(partial(self._ahead, epoch, start.queue, start.carried, wanted, epoch), threads=1)
+        threads = THREADS if self._walked else 1  # The first window is waited for, and this thread builds it too.
+        self._warmer.want(partial(self._ahead, epoch, start.queue, start.carried, wanted, epoch), threads)
         most = start.carried + MAX_BLOCKS * self._options.shuffle_window
         while queues[-1].lanes and missing > 0 and len(tokens) < most:
             with ExitStack() as stack:
