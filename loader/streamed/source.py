@@ -92,7 +92,7 @@ class StreamedSource:
             return next((block.metadata.num_rows for block in self._blocks.of(file) if block.metadata), None)
 
     def check_state(self, saved: SourceState | None) -> None:
-        self._template.check(saved and saved.template)
+        self._template.check(saved.template if saved else None)
         if saved and saved.window_cut not in (None, *CUTS):
             raise CorpusError(
                 f"the state cuts {self.name!r} into windows in a way that is newer than this release", "upgrade corpus"
