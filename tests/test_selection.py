@@ -143,9 +143,6 @@ def test_only_the_making_of_an_index_imports_sql_and_a_plain_run_imports_no_sele
     before = files_in(tmp_path)
     script = """
 import sys
-from corpus_cli.core.filter_settings import Filters
-from corpus_cli.core.settings import DedupSettings
-from corpus_cli.stages.build import Recipe, build
 from loader import Source, TokenLoader
 for where, unwanted in ((None, ("loader.selecting", "corpus_cli.core.query")), ("score > 1", ("duckdb", "pyarrow"))):
     next(iter(TokenLoader(Source(sys.argv[1], where=where), 8, 2, cache_dir=sys.argv[2], position_ids=True)))
