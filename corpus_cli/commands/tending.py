@@ -17,7 +17,7 @@ def status(dir: Dir = DATA, as_json: Json = False) -> None:
     """Show the ledger from records to tokens, and which stages are stale."""
     from corpus_cli.stages.status import status
 
-    found = status(Workspace(dir))
+    found = status(Workspace(dir), display.tell)
     display.result(as_json, found, summaries.status_text(found))
 
 
@@ -39,7 +39,7 @@ def pin(file: Annotated[Path, Argument(help="The lock to write.")], dir: Dir = D
     """Write a lock: the sources, settings and hashes from which this data set is rebuilt."""
     from corpus_cli.stages.verify import pin
 
-    lock = pin(Workspace(dir), file)
+    lock = pin(Workspace(dir), file, display.tell)
     text = f"Pinned {lock.manifests['tokenize'][:16]} in {file}. Rebuild it with `corpus build --lock {file}`."
     display.result(as_json, {"file": str(file), "manifests": lock.manifests}, text)
 

@@ -1,5 +1,6 @@
 """Re-hash everything that the manifests vouch for, and pin a workspace in a lock."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from corpus_cli.core.tasks import SERIAL, Executor, Progress, advance, silent, t
 from corpus_cli.core.vocabulary import copy_path, has_copy
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.runners import runner
+from corpus_cli.stages.status import note_changed_files
 
 
 def _size(file: Vouched) -> int:
@@ -89,12 +91,13 @@ def verify(workspace: Workspace, executor: Executor = SERIAL, progress: Progress
     return len(files)
 
 
-def pin(workspace: Workspace, path: str | Path) -> lock.Lock:
+def pin(workspace: Workspace, path: str | Path, progress: Callable[[str], object] = silent) -> lock.Lock:
     """Write a lock: the sources, settings and hashes from which this data set is rebuilt.
 
     Args:
         workspace: Every stage must be current.
         path: The file to write. If it exists, it must be a lock.
+        progress: Is called with a sentence for each block list or function that has changed since the filter ran.
     """
     path, chain = user_path(path), workspace.chain()
     chain.require(STAGES[-1])
@@ -103,6 +106,7 @@ def pin(workspace: Workspace, path: str | Path) -> lock.Lock:
             lock.read_lock(path)
         except CorpusError:
             raise CorpusError(f"{path} exists and is not a lock", "choose another name, or delete it") from None
+    note_changed_files(chain, progress)
     manifests = chain.current()
     fields: dict[str, Any] = {kind.stage: None for kind in STAGES}
     fields["version"] = max(manifest.version for manifest in manifests)

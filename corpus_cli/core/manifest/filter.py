@@ -1,7 +1,10 @@
 """What `filter` made: each document's measures, the text that it edited, and a tombstone for each that it removed."""
 
+import os
+from pathlib import Path
 from typing import Any, ClassVar
 
+from corpus_cli.core.files import sha256_of
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest.base import Counts, Manifest, Record, Slice, Stored, Table, Vouched
 
@@ -56,6 +59,17 @@ class FilterManifest(Manifest, frozen=True, kw_only=True):
     @property
     def documents(self) -> int:
         return sum(shard.counts.documents for shard in self.shards)
+
+    def changed_files(self) -> list[str]:
+        """The block lists and functions' files that have other bytes now. One that has moved away does not count."""
+        files: dict[str, str] = {}
+        for entry in self.steps.subsets:
+            named, hashed = self.settings.of(entry.subset), entry.settings
+            files |= zip(named.block_urls, hashed.block_urls)
+            for function, hashed_function in zip(named.python, hashed.python):
+                files[function.rpartition(":")[0]] = hashed_function.partition(":")[0]
+        present = [path for path in files if os.path.isfile(path) and os.access(path, os.R_OK)]
+        return [path for path in present if sha256_of(Path(path)) != files[path]]
 
     def vouched(self) -> list[Vouched]:
         texts = [file for shard in self.shards if (file := shard.kept or (shard.edits and shard.edits.file))]

@@ -3,7 +3,7 @@
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from itertools import compress
+from itertools import chain, compress, islice
 from typing import BinaryIO
 
 from corpus_cli.core.errors import Flag
@@ -52,6 +52,11 @@ def _pieces(stream: BinaryIO, separator: str, request: Request) -> Iterator[list
         if len(rest) > limit + CHUNK:
             break  # The caller refuses it.
     yield split(rest)
+
+
+def has_separator(stream: BinaryIO, separator: str, request: Request) -> bool:
+    """It reads no further than the second piece, or than a record may be long."""
+    return len(list(islice(chain.from_iterable(_pieces(stream, separator, request)), 2))) == 2
 
 
 def _separated(stream: BinaryIO, separator: str, request: Request) -> Iterator[Records]:

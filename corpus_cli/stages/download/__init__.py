@@ -39,7 +39,7 @@ from corpus_cli.stages.filter import last_filters
 from corpus_cli.stages.runners import HEX, Run, Runner, others
 
 MAX_FAILURES_SHOWN = 50
-MAX_NOTES_SHOWN = 5  # On what archives hold.
+MAX_NOTES_SHOWN = 5  # On what archives hold, and on separators that were not found.
 _RECEIPTS = (".json", ".survey.json", ".lock", ".seen.json", ".seen.lock")
 
 

@@ -1,5 +1,6 @@
 """Look into a shard once it has arrived: how it must be read, and which of its members are left out."""
 
+import shlex
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from corpus_cli.core.folders import archives, contents, doubts, members, webdata
 from corpus_cli.core.folders.left_out import LeftOut
 from corpus_cli.core.origin import AS_FOLDER, AS_SAMPLES, AS_TEXT, DOCUMENT
 from corpus_cli.core.receipts import cached
+from corpus_cli.core.text import html, plain
+from corpus_cli.core.text.compression import decompressed
 from corpus_cli.core.text.detect import detect, is_warc
 from corpus_cli.core.text.documents import records_of
 from corpus_cli.core.text.records import Request
@@ -54,12 +57,26 @@ def _survey_archive(file: BinaryIO, head: bytes, request: Request, key: str) -> 
     return Survey(reading, left_out, key, notes, has_warc)
 
 
+def _separator_notes(file: BinaryIO, head: bytes, request: Request) -> list[str]:
+    """A mistyped separator would otherwise make a whole file one document, and nobody would be told."""
+    separator = request.settings.separator
+    if not separator or not head or (request.settings.extract_html and html.is_html_file(head, request.name)):
+        return []
+    with suppress(CorpusError):  # The first stage that reads the file reports its faults.
+        is_text = detect(head, request.name, separator) == "text"
+        if is_text and not plain.has_separator(decompressed(file, request.name)[1], separator, request):
+            return [f"{request.name} is one document: --separator {shlex.quote(separator)} was not found in it."]
+    return []
+
+
 def survey(path: Path, sha256: str, request: Request) -> Survey:
     """`reading` is empty wherever the file gives the same texts as when it is named directly."""
     with path.open("rb") as file:
         head = contents.head_of(file) or b""
         if is_warc(head):
             return Survey(has_warc=True)
+        if notes := _separator_notes(file, head, request):
+            return Survey(notes=notes)
         if request.origin and request.origin.role == DOCUMENT:
             with suppress(CorpusError):  # What cannot be read directly has no other texts to be confused with.
                 is_data = detect(head, request.name, request.settings.separator) != "text"
