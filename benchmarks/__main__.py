@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import (
+    cold,
     compare,
     conversations,
     filter_steps,
@@ -20,6 +21,7 @@ from benchmarks import (
     many_documents,
     many_shards,
     passages,
+    remote,
     same_ids,
     selecting,
     small_files,
@@ -40,6 +42,7 @@ OWN += [selecting.exclusions, selecting.selections, selecting.marks]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
 OWN += [steering.steering]
 OWN += [streaming.first_batch, streaming.limited_cache, stages.beside_transformers, same_ids.same_ids]
+OWN += [cold.cold, remote.remote, remote.verifying]
 PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
 PEERS += [filtering.filter_peers, web.web_peers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}

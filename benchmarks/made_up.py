@@ -48,3 +48,7 @@ def workspaces(
             copy(original, workspace.root / entry.train.path)
         workspace.publish(replace(model, shards=entries))
     return [workspace.root for workspace in made]
+
+
+def manifest_of(root: Path) -> TokenizeManifest:
+    return Workspace(root).require(TokenizeManifest)

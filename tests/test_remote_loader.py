@@ -143,6 +143,7 @@ print(json.dumps([batch["labels"].tolist() for batch in loader.TokenLoader("gs:/
         env = os.environ | gcs_environment(server.url)
         done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "corpus" in server.readers  # The rows did not go through gcsfs, which is too slow for them.
     assert json.loads(done.stdout) == [batch["labels"] for batch in run(local)[0]]
 
 
@@ -162,6 +163,15 @@ def test_the_hub_is_pulled_into_the_cache_once_and_then_serves_offline(
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.warns(UserWarning, match="found there last"):
         assert run(Source(url, subset="web"), cache_dir=tmp_path) == web
+
+
+def test_a_warm_cache_of_raw_text_from_before_the_notes_still_works_offline(hub, tmp_path, monkeypatch):
+    hub.publish("org/text", {"data/a.jsonl": jsonl(prose(0, 30))})
+    options = SIZES | {"tokenizer": "bytes", "cache_dir": tmp_path}
+    expected = listed(TokenLoader("hf://datasets/org/text/data", **options))
+    shutil.rmtree(tmp_path / "pushed")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert listed(TokenLoader("hf://datasets/org/text/data", **options)) == expected != []
 
 
 @pytest.mark.parametrize("with_masks", [True, False])

@@ -78,7 +78,7 @@ def _entries(path: Path, file: TokenFile, vocabulary: Vocabulary) -> Iterator[np
     is_delimited = all((ids.take(places, mode="clip") == vocabulary.eos_id).all() for places in lasts)
     crc, done, crcs = 0, 0, [0]
     with path.open("rb") as stream:
-        for chunk in map(memoryview, read_range(stream, 0, layout.file_bytes)):
+        for chunk in read_range(stream, 0, layout.file_bytes):
             crcs += [crc := crc32(chunk[start : start + BLOCK], crc) for start in range(0, len(chunk), BLOCK)]
             cuts = ((np.arange(done, done + len(crcs)) * BLOCK - layout.tokens) // width).clip(0, file.token_count)
             ended = offsets[1:].searchsorted(cuts, "right")

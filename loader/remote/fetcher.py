@@ -14,7 +14,9 @@ from loader import threads
 from loader.options import flags_as_arguments
 
 T = TypeVar("T")
-THREADS = 64  # A row is two requests. At 50 ms each, that is 640 rows a second.
+THREADS = (
+    128  # A stretch of ids is two requests, so at 50 ms each these fetch 1,280 a second. A packed row has several.
+)
 IDLE_SECONDS = 60.0  # A thread ends after so long with no work.
 
 

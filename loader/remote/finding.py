@@ -6,9 +6,10 @@ from pathlib import Path
 
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import fingerprint, locked, write_json
+from corpus_cli.core.net import hub
 from corpus_cli.core.net.http import hub_endpoint
 from corpus_cli.core.net.refusals import Refused
-from corpus_cli.core.net.urls import public, scheme_of
+from corpus_cli.core.net.urls import is_http, public, scheme_of
 from corpus_cli.core.pushed.contents import UNFINISHED
 from corpus_cli.core.pushed.places import Place
 from corpus_cli.core.settings import Network
@@ -35,7 +36,7 @@ def note_path(cache: Path, place: Place, suffix: str) -> Path:
 def refuse_unfinished(place: Place) -> None:
     """Only a store or the Hub can be listed, and so have the files of a push taken for text."""
     with suppress(Refused):
-        if not place.scheme.startswith("http") and place.read(UNFINISHED, b"{"):
+        if not is_http(place.url) and place.read(UNFINISHED, b"{"):
             raise CorpusError(f"the push to {place.shown} has not finished", "wait for it, or run `corpus push` again")
 
 
@@ -51,6 +52,12 @@ class RawNotes:
 
     def has(self, place: Place) -> bool:
         return note_path(self._cache, place, "raw").exists()
+
+    def was_listed(self, place: Place) -> bool:
+        """Whether it was streamed from this cache by a release that kept no notes. A web server's are not named."""
+        name = f"hf://datasets/{hub.parse(place.url).repo}@" if place.scheme == "hf" else place.url
+        listings = (self._cache / "listings").glob("*.json")
+        return any(is_http(place.url) or name.encode() in path.read_bytes() for path in listings)
 
     def asking(self, place: Place) -> ExitStack:
         stack = ExitStack()

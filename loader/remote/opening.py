@@ -174,7 +174,10 @@ class Remotes:
             except NotPushed:
                 finding.refuse_unfinished(place)
                 self._raw.add(place)
-                return None
+            except Unreachable:
+                if not self._raw.was_listed(place):
+                    raise
+            return None
 
     def open(self, source: Source) -> Prepared | None:
         """None if it is raw text."""

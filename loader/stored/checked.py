@@ -150,7 +150,7 @@ class LocalFile(CheckedFile):
 
     def _read(self, start: int, stop: int) -> bytes:
         if self._data is None:
-            self._data = ShardFile.map(self) if maps.has_room() else self
+            self._data = maps.for_random_reads(ShardFile.map(self)) if maps.has_room() else self
         return ShardFile.__getitem__(self, slice(start, stop)) if self._data is self else bytes(self._data[start:stop])
 
     def _read_checksums(self, start: int, stop: int) -> bytes | memoryview:

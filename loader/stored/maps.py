@@ -5,14 +5,17 @@ import mmap
 import os
 import weakref
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
 # Python's own mmap keeps a descriptor open for each map, and many systems allow a process only 1,024.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _FAILED = ctypes.c_void_p(-1).value
 
 
@@ -34,6 +37,7 @@ class _Map:
         start = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if start == _FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+        self.start = start
         self.__array_interface__ = {"version": 3, "data": (start, True), "shape": (size,), "typestr": "|u1"}
         weakref.finalize(self, _libc.munmap, start, size).atexit = False
         _live.add(self)
@@ -42,6 +46,13 @@ class _Map:
 def has_room() -> bool:
     """Whether the process can afford to keep another map."""
     return len(_live) < MAX_MAPS
+
+
+def for_random_reads(data: T) -> T:
+    """A fault in a map then reads its own page, not the 128 KiB or more around it. What is no map stays as it is."""
+    if isinstance(data, memoryview) and isinstance(owner := getattr(data.obj, "base", None), _Map):
+        _libc.madvise(owner.start, len(data), mmap.MADV_RANDOM)
+    return data
 
 
 def map_file(path: str | Path) -> memoryview:

@@ -18,7 +18,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint
 from corpus_cli.core.manifest import TokenFile, Vocabulary
 from corpus_cli.core.token_files import INDEX, mask_range
-from loader.stored import maps
+from loader.stored import hints, maps
 
 Column = Literal["offsets", "records", "mask"]
 
@@ -190,8 +190,13 @@ class TokenArray:
             if not maps.has_room():
                 break
             if self._unused[index]:
-                self._buffers[index], self._unused[index] = self.shards[index].map(), False
-        return self._buffers[pieces.shards], self._id_offsets[pieces.shards] + self.dtype.itemsize * pieces.starts
+                self._buffers[index], self._unused[index] = maps.for_random_reads(self.shards[index].map()), False
+        buffers, width = self._buffers[pieces.shards], self.dtype.itemsize
+        starts = self._id_offsets[pieces.shards] + width * pieces.starts
+        sizes = width * (pieces.stops - pieces.starts)
+        if hints.are_cold(buffers, starts + sizes // 2):  # A row's ends share their pages with other rows.
+            hints.will_need(self.shards, pieces.shards, starts, starts + sizes)
+        return buffers, starts
 
     def with_indexes(self, numbers: Iterable[int] | None = None) -> Iterator[ShardFile]:
         """These shards or all, for a caller that reads each one's columns in turn. A remote array fetches ahead."""

@@ -53,11 +53,11 @@ def moto_s3():
 
 
 class Gcs(Server):
-    """One bucket, by the JSON API. `objects` maps names to bytes."""
+    """One bucket, by the JSON API. `objects` maps names to bytes, and `readers` has the User-Agent of each download."""
 
     def __init__(self):
         super().__init__(self._answer)
-        self.objects, self._sessions = {}, {}
+        self.objects, self.readers, self._sessions = {}, set(), {}
 
     def _item(self, name):
         digest = hashlib.md5(data := self.objects[name]).digest()
@@ -94,5 +94,6 @@ class Gcs(Server):
             del self.objects[name]
             return exchange.reply(204)
         if query.get("alt") == "media":
+            self.readers.add(exchange.headers["User-Agent"])
             return exchange.reply_file(self.objects[name])
         exchange.reply(200, json.dumps(self._item(name)).encode())

@@ -25,6 +25,7 @@ from corpus_cli.core.net.urls import is_http, origin
 from corpus_cli.core.settings import Network
 
 MAX_ROUTES = 100_000  # A signed URL takes up to 2 KB.
+BARE_TIMEOUT = 2.0  # Seconds. To ask again is quicker than to wait for a straggler, while the batches run out.
 MAX_MISSES = 16  # After so many in a row, only one range in so many is tried on a bare connection.
 
 
@@ -66,7 +67,8 @@ class SmallRanges:
             pool, target, headers = self._routes.get(url) or self._route(url)
             options = {"retries": False, "redirect": False, "assert_same_host": False, "preload_content": False}
             headers = headers | {"Range": f"bytes={start}-{stop - 1}"}
-            response = pool.urlopen("GET", target, headers=headers, timeout=self._network.timeout, **options)
+            timeout = min(BARE_TIMEOUT, self._network.timeout)
+            response = pool.urlopen("GET", target, headers=headers, timeout=timeout, **options)
             try:
                 is_range = response.headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{size}"
                 if is_range and response.length_remaining == stop - start:
