@@ -74,46 +74,46 @@ class BatchFormat:
     contiguous: bool
 
     @property
-    def needs_spans(self) -> bool:
+    def needs_stretches(self) -> bool:
         return self.position_ids or self.document_ids or self.cu_seqlens or self.mask_across_documents
 
     def batches(self, rows: Rows) -> Iterator[MicroBatch]:
         contiguous, spare = self.contiguous or self.mask_across_documents, self.position_ids + self.document_ids
         shape = self.micro_batch_size, self.context_length, self.dtype
         pairs = id_pairs(rows, *shape, contiguous, self.shift_labels, spare)
-        if self.needs_spans:
-            return self._marked(pairs, rows, rows.spans or Stretches(*np.zeros((3, 0), np.int64)))
+        if self.needs_stretches:
+            return self._marked(pairs, rows, rows.stretches or Stretches(*np.zeros((3, 0), np.int64)))
         return ({"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)} for inputs, labels in pairs)
 
-    def _firsts(self, rows: Rows, spans: Stretches) -> Iterator[np.ndarray]:
+    def _firsts(self, rows: Rows, stretches: Stretches) -> Iterator[np.ndarray]:
         """For each batch, the places of the labels that are the first id of a document in its row."""
-        size, length, places = self.micro_batch_size, self.context_length, spans.starts - self.shift_labels
+        size, length, places = self.micro_batch_size, self.context_length, stretches.starts - self.shift_labels
         are_labels = (places >= 0) & (places < length)
-        owners = spans.rows[are_labels]
+        owners = stretches.rows[are_labels]
         places = owners % size * length + places[are_labels]
         return (places[first:last] for first, last in _by_batch(owners, len(rows.counts), size))
 
-    def _sequences(self, rows: Rows, spans: Stretches) -> tuple[Stretches, np.ndarray]:
+    def _sequences(self, rows: Rows, stretches: Stretches) -> tuple[Stretches, np.ndarray]:
         """The documents among the inputs, and each one's number in its row. Padding is one more, numbered -1."""
         length = self.context_length
-        are_inputs, short = spans.starts < length, np.flatnonzero(rows.filled < length)
-        owners, starts, stops = spans.rows[are_inputs], spans.starts[are_inputs], spans.stops[are_inputs]
+        are_inputs, short = stretches.starts < length, np.flatnonzero(rows.filled < length)
+        owners, starts, stops = stretches.rows[are_inputs], stretches.starts[are_inputs], stretches.stops[are_inputs]
         ends = owners.searchsorted(short, "right")
         padding = short, rows.filled[short], np.full_like(short, length), np.full_like(short, -1)
         columns = owners, starts, np.minimum(stops, length), counting(np.bincount(owners))
         *sequences, numbers = (np.insert(column, ends, added) for column, added in zip(columns, padding))
         return Stretches(*sequences), numbers
 
-    def _marked(self, pairs: Iterator[Planes], rows: Rows, spans: Stretches) -> Iterator[MicroBatch]:
-        """The batches with what marks their documents. Marks are spread in a narrow type, and widened once."""
-        sequences, numbers = self._sequences(rows, spans)
+    def _marked(self, pairs: Iterator[Planes], rows: Rows, stretches: Stretches) -> Iterator[MicroBatch]:
+        """The batches with the tensors that mark documents. Those are built in a narrow type, and widened once."""
+        sequences, numbers = self._sequences(rows, stretches)
         narrow, lengths = np.min_scalar_type(-self.context_length), sequences.stops - sequences.starts
         numbers, starts, columns = (
             a.astype(narrow) for a in (numbers, sequences.starts, np.arange(self.context_length))
         )
         borders = np.append(0, lengths.cumsum())
         by_batch = _by_batch(sequences.rows, len(rows.counts), self.micro_batch_size)
-        for (inputs, labels, *spare), firsts, (first, last) in zip(pairs, self._firsts(rows, spans), by_batch):
+        for (inputs, labels, *spare), firsts, (first, last) in zip(pairs, self._firsts(rows, stretches), by_batch):
             batch: MicroBatch = {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)}
             own = lengths[first:last]
             if self.mask_across_documents:

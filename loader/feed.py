@@ -23,7 +23,7 @@ TOKENS_AHEAD = 1 << 21  # In the batches that wait for the trainer.
 MAX_LOOKAHEAD = 16_384  # Rows that are located at a time.
 MAX_LOOKAHEAD_STREAMED = 512  # Copying streamed rows costs more than locating.
 MAX_TOKENS_LOCATED = 1 << 25  # A long row may have thousands of pieces and masks, which all take memory.
-MAX_TOKENS_WITH_SPANS = 1 << 23
+MAX_TOKENS_WITH_STRETCHES = 1 << 23
 REMOTE_LOOKAHEAD = 256  # Rows that are asked for together, which is enough to keep the connections busy.
 CACHE_STATS = ("cache_hits", "cache_misses", "bytes_fetched", "bad_records", "tail_tokens")
 # What has been consumed: whole steps, micro-batches of the next, and the sources' states after the whole steps.
@@ -35,7 +35,7 @@ def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: i
     """It locates one step at first, so that the first batch comes at once, and then ever more at a time."""
     step, served, sources = position
     schedule, changes, count = order.schedule, share.changes(order.schedule), 1
-    max_tokens = MAX_TOKENS_WITH_SPANS if span_format.needs_spans else MAX_TOKENS_LOCATED
+    max_tokens = MAX_TOKENS_WITH_STRETCHES if span_format.needs_stretches else MAX_TOKENS_LOCATED
     max_rows = min(MAX_LOOKAHEAD_STREAMED if order.streamed else MAX_LOOKAHEAD, max(1, max_tokens // schedule.span))
     if not order.streamed:  # Each source costs the same few hundred NumPy calls, however few of the rows it has.
         max_rows *= min(8, 1 + len(order.sources) // 12)
@@ -54,7 +54,7 @@ def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: i
         is_cut = stage.context_length < schedule.span or (stage.served and steps.start == stage.step)
         cut = Cut(wanted, stage, schedule.span) if is_cut else None
         try:
-            rows = order.read(cut.spans if cut else wanted, span_format.needs_spans)
+            rows = order.read(cut.spans if cut else wanted, span_format.needs_stretches)
             order.follow(steps.stop)
         except EndSeen:
             order.rebuild_mixture()
@@ -90,7 +90,7 @@ class Feed:
 
     @property
     def step(self) -> int:
-        """That of the next batch, after any skipped steps."""
+        """The step of the next batch, after any skipped steps."""
         return next(iter(self._share.steps_from(self.position[0], 1, None)), self.position[0])
 
     def loop(self, ranks: Ranks) -> Generator[MicroBatch, None, None]:

@@ -31,9 +31,9 @@ class TokenLoader:
 
     Args:
         sources: A path, a `Source`, or a dict of them by name. A lone source is named "data".
-        context_length: Tokens in a row. Like the two batch sizes, it is a number, or numbers from steps on.
+        context_length: Tokens in a row. Like the two batch sizes, it is a number or a dict from steps to numbers.
         global_batch_size: Rows in a step, over all ranks: 512, or as in {0: 256, 1000: 512}.
-        seed: With a source's name, it keys the shuffle of each pass.
+        seed: Seeds the shuffle of each pass, together with the source's name.
         max_context_length: Spans of this length are shuffled, and `context_length` may be any divisor of it.
         micro_batch_size: Rows in a batch. It must divide a rank's share of a step, which is the default.
         rank: This process's data-parallel rank. By default that of the process group, else the launcher's.
@@ -43,7 +43,7 @@ class TokenLoader:
         device: Where batches are put. With any device, a thread makes them ahead.
         split: "train", or "validation" for one pass in stored order on each loop.
         drop_last: Of the validation split: drop the last, partial step instead of padding it.
-        lock: A lock file that the lone workspace must match.
+        lock: A lock file that the workspace must match. In a mixture, give each `Source` its own.
         verify: Check every byte that is served against its checksum. Remote sources always do.
         skip: Steps to leave out, as in [(1000, 1010)] for 1000 to 1009. The others keep their numbers and rows.
         exclude: Documents to take out, by name: a list, a file, or a dict of those by source. Nothing else moves.
@@ -161,7 +161,7 @@ class TokenLoader:
 
     @property
     def context_length(self) -> int:
-        """Like the next three, it is that of `step`."""
+        """Like the next three properties, it describes the next batch."""
         return self._order.schedule.at(self.step).context_length
 
     @property

@@ -118,7 +118,7 @@ class SlidingWindowDataset(Dataset[Pair]):
         """These windows in batches. They are located together, and each batch is then one copy."""
         shape = self.context_length, self._dtype, self.contiguous
         if self._ids is None:
-            pairs = id_pairs((self._windows or self._reopen()).read(indices, with_spans=False), batch_size, *shape)
+            pairs = id_pairs((self._windows or self._reopen()).read(indices, with_stretches=False), batch_size, *shape)
         else:
             view = sliding_window_view(self._ids, self.context_length + 1)[:: self.stride]
             chosen = np.split(indices, range(batch_size, len(indices), batch_size))

@@ -51,7 +51,7 @@ def test_all_loaders_share_one_budget_of_maps_and_serve_the_same_past_it(sources
 def test_located_rows_keep_their_maps_alive_and_no_longer(sources):
     ids = [token for document in stored_documents(sources["a"]) for token in document]
     table = ConcatRows(View(Workspaces().open(sources["a"]).array), T, T)
-    count, rows = table.count, table.read(np.arange(table.count), with_spans=False)
+    count, rows = table.count, table.read(np.arange(table.count), with_stretches=False)
     del table
     assert mapped(sources["a"]) == 8
     [(_, data)] = rows.gather(count)

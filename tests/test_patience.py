@@ -34,7 +34,7 @@ FILES = {f"crawl/{index}.jsonl": jsonl([f"text {index} " * 20]) for index in ran
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_DELAY", 0.001)
-    monkeypatch.setattr(retry, "LONGEST_DELAY", 0.02)
+    monkeypatch.setattr(retry, "MAX_DELAY", 0.02)
     monkeypatch.setattr(retry, "PATIENCE", 20.0)
     monkeypatch.setattr(hosts, "IN_A_ROW_WITHIN", 10_000)  # The machine may be busy.
 

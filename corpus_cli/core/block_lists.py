@@ -28,7 +28,7 @@ import numpy as np
 from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.files import atomic_file, sha256_of
 from corpus_cli.core.net.urls import public
-from corpus_cli.core.query.hosts import less_www, split_url
+from corpus_cli.core.query.hosts import split_url, without_www
 from corpus_cli.core.text.compression import decompressed
 
 VERSION = 1  # Of the index, and of what a line blocks.
@@ -127,7 +127,7 @@ def _entries(line: str) -> list[tuple[str, str]]:
         elif "*." in word:
             raise CorpusError("a URL prefix is for one host, so it takes no `*.`", "write a line for each host")
         else:
-            entries.append((less_www(host), _path(rest)))
+            entries.append((without_www(host), _path(rest)))
     return entries
 
 
@@ -223,7 +223,7 @@ class BlockList:
 
     def lines(self, urls: Sequence[str | None]) -> np.ndarray:
         """For each URL, the first line of the list that blocks it, or 0."""
-        split = {i: (less_www(_ascii(parts[0])), parts[1]) for i, parts in enumerate(map(split_url, urls)) if parts}
+        split = {i: (without_www(_ascii(parts[0])), parts[1]) for i, parts in enumerate(map(split_url, urls)) if parts}
         keys = []
         for i, (host, _) in split.items():
             domain = "www." + host  # So www.a.com in the list blocks a.com, and none of its other subdomains.

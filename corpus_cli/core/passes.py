@@ -32,7 +32,7 @@ class Documents(NamedTuple):
     texts: list[str]
     fields: Sequence[Fields] | None = None
     utf8: Utf8 | None = None  # In place of `texts`, only if the pass was given `unquote`.
-    draws: np.ndarray | None = None  # Of the texts as they came, where these are no longer those.
+    draws: np.ndarray | None = None  # `draws_of` the original texts, if `texts` have been edited.
     uncut: list[str] | None = None  # The texts before dedup's cuts, where there are any.
 
     def take(self, indices: list[int]) -> "Documents":

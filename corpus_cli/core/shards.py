@@ -46,9 +46,9 @@ class Shard:
     tables: tuple[Table, ...] = ()
     restored: tuple[int, ...] = ()  # Records that stay whatever the tables say.
     removed: tuple[int, ...] = ()  # Records that go whatever the tables say.
-    part: "Part | None" = None  # If only these of its records are meant.
+    part: "Part | None" = None  # Set if only one part of a large shard is to be read.
     cuts: Cuts | None = None  # The lines that dedup cut from the edited texts.
-    block_lists: tuple[str, ...] = ()  # The hashes of those whose pages are not extracted.
+    block_lists: tuple[str, ...] = ()  # The hashes of the block lists. Pages that they block are not extracted.
     kept: Stored | None = None  # The documents that the filter kept, if the raw shard was let go.
     discards_raw: bool = False
 

@@ -12,12 +12,12 @@ import numpy as np
 
 WINDOW = 4000  # Pieces that are compared at a time, which can cost their square.
 MAX_WINDOWS = 8
-LONGEST_PIECE = 64
+MAX_PIECE = 64
 MAX_STRETCH = 1 << 20  # Bytes. A longer stretch keeps its two ends.
 STEP = 1 << 16
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\U00020000-\U0003ffff"
 _LETTERS = re.compile(rf"[^\s{_UNSPACED}]*")
-_PIECE = re.compile(rf"[^\s{_UNSPACED}]{{1,{LONGEST_PIECE}}} ?|\S ?| ")
+_PIECE = re.compile(rf"[^\s{_UNSPACED}]{{1,{MAX_PIECE}}} ?|\S ?| ")
 
 
 class Stretch(NamedTuple):
@@ -54,7 +54,7 @@ def _agreeing(old: np.ndarray, new: np.ndarray) -> int:
 
 
 def _word_bytes(text: str) -> int:
-    return len(_LETTERS.findall(text[:LONGEST_PIECE])[0].encode())
+    return len(_LETTERS.findall(text[:MAX_PIECE])[0].encode())
 
 
 def _shared_start(old: np.ndarray, new: np.ndarray) -> int:
@@ -62,14 +62,14 @@ def _shared_start(old: np.ndarray, new: np.ndarray) -> int:
     size = _agreeing(old, new)
     while size < len(old) and old[size] >> 6 == 2:
         size -= 1
-    return size - _word_bytes(_decoded(old[max(0, size - 4 * LONGEST_PIECE) : size])[::-1])
+    return size - _word_bytes(_decoded(old[max(0, size - 4 * MAX_PIECE) : size])[::-1])
 
 
 def _shared_end(old: np.ndarray, new: np.ndarray) -> int:
     start = len(old) - _agreeing(old[::-1], new[::-1])
     while start < len(old) and old[start] >> 6 == 2:
         start += 1
-    start += _word_bytes(_decoded(old[start : start + 4 * LONGEST_PIECE]))
+    start += _word_bytes(_decoded(old[start : start + 4 * MAX_PIECE]))
     start += old[start : start + 1].tobytes() == b" "  # A space belongs to the word before it.
     return len(old) - start
 

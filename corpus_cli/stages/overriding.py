@@ -1,4 +1,4 @@
-"""A user's last word on documents: `restore` and `remove`. Neither changes the verdict on any other document."""
+"""A user's overrides of verdicts: `restore` and `remove`. Neither changes the verdict on any other document."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -49,7 +49,9 @@ def _record(chain: Chain, kind: overrides.Kind, shards: list[Shard], changed: Re
     overrides.record(chain.root, kind, entries)
 
 
-def _in_step(workspace: Workspace, judged: DedupManifest, executor: Executor, progress: Progress) -> Deduplicated:
+def _apply_restores(
+    workspace: Workspace, judged: DedupManifest, executor: Executor, progress: Progress
+) -> Deduplicated:
     """Bring dedup's table in line with the list of restored documents."""
     if manifest := amend(workspace, judged, workspace.chain().overridden("restored")):
         return Deduplicated(manifest, 0)
@@ -61,7 +63,7 @@ def _resumed(workspace: Workspace, chain: Chain, executor: Executor, progress: P
     """Finish a restore that was killed once it had written its list."""
     last, parent = chain.last(DedupManifest), chain.before(DedupManifest)[-1]
     if last and chain.states[DedupManifest] == STALE and last.parent == parent.sha256:
-        _in_step(workspace, last, executor, progress)
+        _apply_restores(workspace, last, executor, progress)
         return workspace.chain()
     return chain
 
@@ -112,7 +114,7 @@ def restore(
             _record(chain, "removed", shards, removed)
         if chain.states[DedupManifest] == OFF:
             return None
-        return _in_step(workspace, chain.held(DedupManifest), executor, progress)
+        return _apply_restores(workspace, chain.held(DedupManifest), executor, progress)
 
 
 def _check_documents(signing: Signing | None, task: tuple[Shard, set[int]]) -> None:

@@ -44,7 +44,7 @@ class _Segment:
 
     start: int
     shares: np.ndarray  # In lowest terms, so a block may be shorter than BLOCK.
-    taken: np.ndarray  # The rows that it gave before.
+    taken: np.ndarray  # The rows that each source gave before `start`.
     owed: np.ndarray  # In rows / BLOCK.
     carries: bool  # Whether `owed` is served here, or only kept for later.
 
@@ -147,7 +147,7 @@ class Mixture:
                     self.end = row
 
     def _passing(self, segment: _Segment, caps: dict[str, int | None], start: int, stop: int) -> list[tuple[int, str]]:
-        """The rows that would pass a cap. A cap takes effect only there, so that it can be learnt that late."""
+        """Each source's first row past its cap. Earlier rows ignore the cap, as a stream's length is learnt late."""
         if not caps:
             return []
         return [

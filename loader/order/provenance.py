@@ -58,8 +58,8 @@ def provenance(order: Order, step: int, decoder: Decoder | None) -> list[dict[st
     rows = range(stage.row_at(step), stage.row_at(step + 1))
     spans = np.arange(rows[0] // per_span, rows[-1] // per_span + 1)
     names = {int(place): name for name, places, _ in order.locate(spans) for place in places}
-    read = order.read(spans, with_spans=True)
-    stretches = read.spans_by_row()
+    read = order.read(spans, with_stretches=True)
+    stretches = read.stretches_by_row()
     ids = [np.frombuffer(data, decoder.dtype) for _, data in read.gather(1)] if decoder else []
     found = []
     for number, row in enumerate(rows):

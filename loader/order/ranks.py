@@ -1,4 +1,4 @@
-"""Which of a job's processes this one is. A wrong answer has several of them train on the same rows."""
+"""Which of a job's processes this one is. With a wrong answer, several of them would train on the same rows."""
 
 import os
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def _has_group() -> bool:
 
 
 def _find(given_rank: int | None, given_size: int | None) -> tuple[int, int, str]:
-    """This process's rank, the job's size, and what says so."""
+    """This process's rank, the job's size, and where they came from, for error messages."""
     if _has_group():
         return distributed.get_rank(), distributed.get_world_size(), "the process group"
     found, halves = (0, 1, "no launcher's variables"), []
@@ -59,7 +59,7 @@ def _find(given_rank: int | None, given_size: int | None) -> tuple[int, int, str
 
 
 def _lone_rank(given_size: int | None) -> tuple[int, int, str] | None:
-    """Where no launcher gives a size: a rank above 0 shows other processes, and a rank of 0 fits any given size."""
+    """For launchers that set no size. A rank above 0 needs the user's `world_size`, and 0 counts only with one."""
     # An sbatch script has a SLURM_PROCID of 0, and is no rank of a larger job.
     for name in (*LONE_RANKS, *(rank_name for rank_name, _ in LAUNCHERS if rank_name != "SLURM_PROCID")):
         if (rank := _variable(name)) is not None and (rank or given_size):
@@ -75,7 +75,7 @@ class Ranks:
     size: int
     given_rank: bool
     given_size: bool
-    origin: str  # Of what was not given.
+    origin: str  # Where the values that the user did not give came from.
 
     @staticmethod
     def of(rank: int | None, size: int | None) -> "Ranks":
@@ -90,7 +90,7 @@ class Ranks:
         return Ranks(rank, size, *given, origin)
 
     def confirm(self) -> bool:
-        """Whether nothing is a guess any longer. It refuses a process group that contradicts the guess."""
+        """Whether the rank and size are certain now. It raises if a process group contradicts what was detected."""
         if self.given_rank and self.given_size:
             return True
         if not _has_group():

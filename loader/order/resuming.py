@@ -17,7 +17,7 @@ _EXCLUDE = "To take documents out of a run, keep the data as it was and name the
 
 
 def check_sources(state: State, identities: Mapping[str, Mapping[str, str | int]]) -> None:
-    """A source's place counts its rows, so it holds only for the same data under the same name."""
+    """A source's position is a count of rows, which means the same only for the same data under the same name."""
     faults = [
         fault
         for name in sorted(identities.keys() & state.sources.keys())

@@ -117,11 +117,13 @@ class Order:
         places = zip(self.mixture.names, np.split(by_source, np.bincount(sources).cumsum()))
         return [(name, chosen, numbers[chosen]) for name, chosen in places if len(chosen)]
 
-    def read(self, rows: np.ndarray, with_spans: bool) -> Rows:
+    def read(self, rows: np.ndarray, with_stretches: bool) -> Rows:
         located = self.locate(rows)
         if gone := [name for name, *_ in located if name not in self.sources]:
             raise UsageError(f"that step reads {some(gone)}, which this loader lacks; add it with weight=0")
-        return Rows.merge([(places, self.sources[name].read(numbers, with_spans)) for name, places, numbers in located])
+        return Rows.merge(
+            [(places, self.sources[name].read(numbers, with_stretches)) for name, places, numbers in located]
+        )
 
     def follow(self, step: int) -> None:
         """Move the streamed sources to the start of a step, whichever of the rows before it this rank has read."""
@@ -202,9 +204,9 @@ class ValidationOrder(Order):
             if start < stop
         ]
 
-    def read(self, rows: np.ndarray, with_spans: bool) -> Rows:
+    def read(self, rows: np.ndarray, with_stretches: bool) -> Rows:
         real = int(rows.searchsorted(self._starts[-1]))
-        groups = [(np.arange(real), super().read(rows[:real], with_spans))] if real else []
+        groups = [(np.arange(real), super().read(rows[:real], with_stretches))] if real else []
         if count := len(rows) - real:
             empty = Rows.of(self._padding * count, np.zeros(count, np.int64))
             groups.append((np.arange(real, len(rows)), empty))

@@ -73,7 +73,7 @@ class Share:
         return max(shape.micro_batch_size * shape.context_length for shape in shapes)
 
     def steps_from(self, step: int, most: int, data_end: int | None) -> range:
-        """The next steps in a row that the run takes. None are left if it is empty."""
+        """The next consecutive steps that the run takes, up to `most`. The range is empty at the end of the run."""
         step = next((gap.stop for gap in self.skipped if step in gap), step)
         stops = [step + most, self.end, data_end, *(gap.start for gap in self.skipped if gap.start > step)]
         return range(step, min(stop for stop in stops if stop is not None))

@@ -50,7 +50,7 @@ def _measured(shards: list[Shard], folder: Path) -> list[Shard]:
 
 
 def _judge(condition: Evaluator, shard: Shard, schema: pa.Schema, records: np.ndarray) -> np.ndarray:
-    """The verdict on each of these records. The condition meets no other, on which it might fail."""
+    """The condition's verdict on each of these records. Others are left out first, as it might fail on them."""
     verdicts = [np.zeros(0, bool)]
     for table in view.tables(shard, schema):
         own = table["record"].to_numpy()

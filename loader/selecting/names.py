@@ -26,7 +26,7 @@ MAX_FOOTERS = 16  # Streamed files whose rows are looked up for a list. Each may
 
 
 class _Shard(NamedTuple):
-    """Sources that have the same one share its documents."""
+    """A shard as a source knows it. Sources with equal shards share those documents."""
 
     name: str
     url: str
@@ -70,7 +70,7 @@ class _Ends:
         self._known = {name: Known(its.data) for name, its in sources.items() if isinstance(its, PreparedSource)}
 
     def last_record(self, shard: _Shard, readers: list[str], highest: int) -> float:
-        """A bound that decides rightly on the records up to `highest`, or infinity."""
+        """The shard's last record, or any bound that gives the same answer for records up to `highest`, or infinity."""
         if known := next((self._known[name] for name in readers if name in self._known), None):
             return known.last_record(shard.name) if highest > shard.records else shard.records
         source, self._footers = self._sources[readers[0]], self._footers + 1

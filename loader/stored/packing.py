@@ -12,7 +12,15 @@ GROUP = 1 << 17  # Documents that are packed together. It is part of the order.
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The row of each length, by best fit decreasing. It places all pieces of one length at once."""
+    """The row of each length, by best fit decreasing.
+
+    1. Take the lengths from the longest to the shortest.
+    2. Put each into the open row with the least room that still holds it.
+    3. If no row does, open a new one.
+
+    All pieces of one length are placed at once, into runs of rows that have equal room. So the loop's cost grows with
+    the number of distinct lengths, which is at most `capacity`, and hardly with the number of documents.
+    """
     order = np.argsort(-lengths, kind="stable")
     distinct, counts = np.unique(lengths, return_counts=True)
     spaces: list[int] = []  # The distinct amounts of room that open rows have, sorted.

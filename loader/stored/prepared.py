@@ -52,7 +52,7 @@ class PreparedSource:
             places = permute(places, self.rows, self._keys(epochs).repeat(len(indices)), inverse=True)
         return np.arange(epochs.start, epochs.stop).repeat(len(indices)) * self.rows + places
 
-    def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
+    def read(self, numbers: np.ndarray, with_stretches: bool) -> Rows:
         """The rows with these ascending numbers, counted across passes."""
         epochs = numbers // self.rows
         indices = numbers - epochs * self.rows
@@ -62,4 +62,4 @@ class PreparedSource:
             indices = permute(
                 indices, self.rows, keys if len(keys) == 1 else keys.repeat(np.diff(firsts, append=len(epochs)))
             )
-        return self.table.read(indices, with_spans)
+        return self.table.read(indices, with_stretches)

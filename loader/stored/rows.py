@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from loader.stored.stretches import Span, Spans, Stretches
+from loader.stored.stretches import DocumentStretch, DocumentStretches, Stretches
 from loader.stored.token_array import TokenArray
 
 
@@ -29,7 +29,7 @@ class Rows:
     stops: np.ndarray
     counts: np.ndarray  # Of each row's parts.
     filled: np.ndarray  # Ids in each row that are not padding.
-    spans: Spans | None = None  # Only if they were asked for.
+    stretches: DocumentStretches | None = None  # Only if they were asked for.
     untrained: Stretches | None = None  # The ids whose labels are ignored: excluded, or under a conversation's mask.
 
     @staticmethod
@@ -51,7 +51,7 @@ class Rows:
             np.concatenate([rows.stops for _, rows in groups])[part_order],
             np.concatenate([rows.counts for _, rows in groups])[order],
             np.concatenate([rows.filled for _, rows in groups])[order],
-            Spans.join([rows.spans.moved(places) for places, rows in groups if rows.spans]),
+            DocumentStretches.join([rows.stretches.moved(places) for places, rows in groups if rows.stretches]),
             Stretches.join([rows.untrained.moved(places) for places, rows in groups if rows.untrained]),
         )
 
@@ -63,11 +63,11 @@ class Rows:
         for rows, count in zip(row_counts, np.add.reduceat(self.counts, firsts).tolist()):
             yield rows, b"".join([buffer[start:stop] for buffer, start, stop in islice(parts, count)])
 
-    def spans_by_row(self) -> list[list[Span]]:
-        return self.spans.by_row(len(self.counts)) if self.spans else [[] for _ in self.counts]
+    def stretches_by_row(self) -> list[list[DocumentStretch]]:
+        return self.stretches.by_row(len(self.counts)) if self.stretches else [[] for _ in self.counts]
 
     def copied(self) -> "Rows":
         """The same rows, in memory of their own."""
         [(_, data)] = self.gather(len(self.counts))
-        spans = self.spans.named() if self.spans else None
-        return replace(Rows.of(data, self.filled), spans=spans, untrained=self.untrained)
+        stretches = self.stretches.named() if self.stretches else None
+        return replace(Rows.of(data, self.filled), stretches=stretches, untrained=self.untrained)

@@ -38,7 +38,7 @@ class Stretches:
         return joined[joined.rows.argsort(kind="stable")]
 
 
-class Span(NamedTuple):
+class DocumentStretch(NamedTuple):
     """A stretch of ids from one document."""
 
     shard: ShardFile
@@ -49,7 +49,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spans(Stretches):
+class DocumentStretches(Stretches):
     """The stretches that each come from one document. They follow one another, and cover all but a row's padding."""
 
     shards: np.ndarray
@@ -58,7 +58,7 @@ class Spans(Stretches):
     is_excluded: np.ndarray
     records: np.ndarray  # -1 until `named` has read them: batches need none, and a remote one costs a request.
 
-    def named(self) -> "Spans":
+    def named(self) -> "DocumentStretches":
         records, places = self.records.copy(), defaultdict(list)
         for place in np.flatnonzero(records < 0).tolist():
             places[self.shards[place]].append(place)
@@ -67,9 +67,9 @@ class Spans(Stretches):
             records[its] = list(found)
         return replace(self, records=records)
 
-    def by_row(self, count: int) -> list[list[Span]]:
-        rows: list[list[Span]] = [[] for _ in range(count)]
+    def by_row(self, count: int) -> list[list[DocumentStretch]]:
+        rows: list[list[DocumentStretch]] = [[] for _ in range(count)]
         columns = self.shards, self.named().records, self.stops - self.starts, self.offsets, self.is_excluded
-        for row, *span in zip(self.rows.tolist(), *(column.tolist() for column in columns)):
-            rows[row].append(Span(*span))
+        for row, *values in zip(self.rows.tolist(), *(column.tolist() for column in columns)):
+            rows[row].append(DocumentStretch(*values))
         return rows

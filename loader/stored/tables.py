@@ -26,7 +26,7 @@ class RowTable(Protocol):
     view: View
     count: int
 
-    def read(self, indices: np.ndarray, with_spans: bool) -> Rows: ...
+    def read(self, indices: np.ndarray, with_stretches: bool) -> Rows: ...
 
     def rows_of(self, start: int, stop: int) -> Holders:
         """Where a document is, given its place in the token array. One that is not selected is in no row."""
@@ -40,8 +40,8 @@ class ConcatRows:
         self.view, self._width, self._stride = view, context_length + 1, min(stride, view.tokens)
         self._first, self.count = first, count_windows(view.tokens - first, context_length, stride)
 
-    def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
-        return self.view.read(self._first + indices * self._stride, self._width, with_spans)
+    def read(self, indices: np.ndarray, with_stretches: bool) -> Rows:
+        return self.view.read(self._first + indices * self._stride, self._width, with_stretches)
 
     def rows_of(self, start: int, stop: int) -> Holders:
         start, stop = (self.view.count_before(np.array([start, stop])) - self._first).tolist()
@@ -67,10 +67,10 @@ class PackedRows:
         self._padding = padding(view.array, self._width)
         self.count = index.count
 
-    def read(self, indices: np.ndarray, with_spans: bool) -> Rows:
+    def read(self, indices: np.ndarray, with_stretches: bool) -> Rows:
         counts, pieces = self._index.pieces_of(indices)
         starts, lengths = pieces.T
-        rows = self.view.read_ranges(np.arange(len(indices)).repeat(counts), starts, starts + lengths, with_spans)
+        rows = self.view.read_ranges(np.arange(len(indices)).repeat(counts), starts, starts + lengths, with_stretches)
         short = rows.filled < self._width
         ends = rows.counts.cumsum()[short]
         return replace(

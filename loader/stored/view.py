@@ -9,7 +9,7 @@ import numpy as np
 from corpus_cli.core.files import fingerprint
 from loader.stored.borders import Borders
 from loader.stored.rows import Rows, padding, repeated
-from loader.stored.stretches import Spans, Stretches
+from loader.stored.stretches import DocumentStretches, Stretches
 from loader.stored.token_array import Pieces, Ranges, Records, TokenArray
 
 
@@ -47,7 +47,7 @@ class View:
         self.documents = selection.documents if selection else array.documents
         self._is_masked = np.array([bool(shard.file.mask) for shard in array.shards], bool)
         self._shards = np.fromiter(array.shards, object, len(array.shards))
-        self._excluded: Borders | None = None  # Blank from each odd one to the next.
+        self._excluded: Borders | None = None  # The ids from each odd-numbered border up to the next are excluded.
 
     @property
     def identity(self) -> str:
@@ -74,16 +74,16 @@ class View:
             lengths = np.diff(self.count_before(borders))
             yield borders[:-1][lengths > 0], lengths[lengths > 0]
 
-    def read(self, starts: np.ndarray, width: int, with_spans: bool) -> Rows:
+    def read(self, starts: np.ndarray, width: int, with_stretches: bool) -> Rows:
         """Rows of `width` ids, which start at these places among its own ids."""
         owners, stops = np.arange(len(starts)), starts + width
         if self.selection:
             owners, runs, starts, stops = self.selection.runs.cut(starts, stops)
             shifts = self.selection.starts[runs] - self.selection.borders[runs]
             starts, stops = starts + shifts, stops + shifts
-        return self.read_ranges(owners, starts, stops, with_spans)
+        return self.read_ranges(owners, starts, stops, with_stretches)
 
-    def read_ranges(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray, with_spans: bool) -> Rows:
+    def read_ranges(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray, with_stretches: bool) -> Rows:
         """Rows from ranges of the token array, given the row that each range belongs to."""
         array, is_blank = self.array, np.zeros(len(rows), bool)
         if self._excluded is not None:
@@ -99,7 +99,7 @@ class View:
         filled = np.add.reduceat(lengths, firsts)
         found = Rows(buffers, places, places + array.dtype.itemsize * lengths, counts, filled)
         masked = np.flatnonzero(self._is_masked[pieces.shards])
-        if with_spans or len(blank) or len(masked):
+        if with_stretches or len(blank) or len(masked):
             before = lengths.cumsum() - lengths
             before -= before[firsts][rows]
             placed = Stretches(rows, before, before + lengths)
@@ -108,13 +108,13 @@ class View:
                 chosen = Pieces(*(column[masked] for column in pieces))
                 mask = Stretches(*_in_rows(chosen, placed[masked], array.mask_in(chosen)))
             found.untrained = Stretches.join([placed[blank], mask])
-            found.spans = self._spans(pieces, placed, is_blank) if with_spans else None
+            found.stretches = self._document_stretches(pieces, placed, is_blank) if with_stretches else None
         return found
 
-    def _spans(self, pieces: Pieces, placed: Stretches, is_blank: np.ndarray) -> Spans:
+    def _document_stretches(self, pieces: Pieces, placed: Stretches, is_blank: np.ndarray) -> DocumentStretches:
         documents = self.array.documents_in(pieces)
         owners = documents.owners
-        return Spans(
+        return DocumentStretches(
             *_in_rows(pieces, placed, documents),
             shards=self._shards[pieces.shards[owners]],
             documents=documents.numbers,

@@ -50,8 +50,8 @@ class Block(NamedTuple):
     size: int = 0  # Of the file, or of the row groups' text.
 
 
-class Stretch(NamedTuple):
-    """What a block has of one of its strand's files."""
+class FileCounts(NamedTuple):
+    """How many documents and bad records a block has from one of its strand's files."""
 
     part: int
     documents: int
@@ -62,7 +62,7 @@ class BlockReceipt(Struct, frozen=True, omit_defaults=True):
     file: TokenFile
     bad_records: int
     # Of a block that is sized by its text:
-    stretches: list[Stretch] = []
+    stretches: list[FileCounts] = []
     text: int = 0
     following: Cursor | None = None  # Where the strand's next block begins, if it has one.
     template: str | None = None  # The hash of the chat template, if it holds a conversation.

@@ -11,7 +11,7 @@ from corpus_cli.core.manifest import Layout, Mask, TokenFile
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.token_files import INDEX, mask_range
 from loader.stored.token_array import ShardFile
-from loader.streamed.blocks import Block, BlockReceipt, Stretch
+from loader.streamed.blocks import Block, BlockReceipt, FileCounts
 
 
 class _Excerpt(ShardFile):
@@ -35,8 +35,8 @@ class Held(NamedTuple):
     parts: list[Block]
 
     @property
-    def stretches(self) -> list[Stretch]:
-        return self.receipt.stretches or [Stretch(0, self.receipt.file.document_count, self.receipt.bad_records)]
+    def stretches(self) -> list[FileCounts]:
+        return self.receipt.stretches or [FileCounts(0, self.receipt.file.document_count, self.receipt.bad_records)]
 
     def shards(self, name_of: Callable[[SourceFile], str], dtype: np.dtype) -> Iterator[ShardFile]:
         filled = [(self.parts[part].file, documents) for part, documents, _ in self.stretches if documents]

@@ -1,4 +1,4 @@
-"""One file's documents from a cursor on, taken a stretch at a time.
+"""One file's documents from a cursor on, taken a block at a time.
 
 Plain JSONL goes straight to a cursor's line, and Parquet to its row group. Compressed JSONL is decompressed up to the
 line, and any other format is read again from its start. Nothing before the cursor is tokenized.

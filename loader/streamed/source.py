@@ -207,20 +207,20 @@ class StreamedSource:
             return self.state
         return replace(self.state, window=self._holding(count - 1), template=self._template.used)
 
-    def read(self, numbers: np.ndarray, with_spans: bool) -> Rows:
+    def read(self, numbers: np.ndarray, with_stretches: bool) -> Rows:
         groups, start = [], 0
         while start < len(numbers):
             with self._reading, cache_errors(self.cache.folder):
-                rows = self._read_in_window(numbers[start:], with_spans)
+                rows = self._read_in_window(numbers[start:], with_stretches)
             groups.append((np.arange(start, start := start + len(rows.counts)), rows))
         return Rows.merge(groups)
 
-    def _read_in_window(self, numbers: np.ndarray, with_spans: bool) -> Rows:
+    def _read_in_window(self, numbers: np.ndarray, with_stretches: bool) -> Rows:
         """Those of the rows that share a window with the first."""
         self.reach(int(numbers[0]) + 1)
         window, table, order = self._enter(self._holding(int(numbers[0])))
         stop = numbers.searchsorted(window.first_row + table.count)
-        rows = table.read(order[numbers[:stop] - window.first_row], with_spans)
+        rows = table.read(order[numbers[:stop] - window.first_row], with_stretches)
         return rows.copied()  # The blocks may be let go before these rows are served.
 
     def _give_way(self) -> None:

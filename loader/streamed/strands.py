@@ -1,4 +1,4 @@
-"""Strands: the stretches of a raw source that are read from their start to their end. They are part of the order.
+"""Strands: the pieces of a raw source that are read from their start to their end. They are part of the order.
 
 A strand is a file, a run of row groups of a Parquet file, or a bundle of small files that follow each other in the
 listing. Its blocks end where its text passes a multiple of `block_size`. None of that depends on the seed or the pass,

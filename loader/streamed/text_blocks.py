@@ -1,8 +1,8 @@
 """Blocks that are sized by their text: the documents of a strand from a cursor up to the next border.
 
 A block's receipt says where the next one begins, so a strand's blocks are built in turn. The process that built one
-keeps the file open for the next. Any other would have to fetch and decompress it up to there, and so gives that
-process a moment to go on.
+keeps the file open for the next. Any other process would have to fetch and decompress the file up to there, so it
+first waits a moment for that one to go on.
 """
 
 import io
@@ -17,7 +17,7 @@ from corpus_cli.core.files import CHUNK, fingerprint, locked
 from corpus_cli.core.settings import MIB
 from loader.options import Options
 from loader.state import Cursor
-from loader.streamed.blocks import Block, BlockReceipt, Blocks, Claim, Stretch
+from loader.streamed.blocks import Block, BlockReceipt, Blocks, Claim, FileCounts
 from loader.streamed.cache import Cache, CacheEntry
 from loader.streamed.reading import Reading
 from loader.streamed.remote_file import RemoteFile, serves_ranges
@@ -109,7 +109,7 @@ class TextBlocks:
                     blocks.write(writer, part.file, batch)
                     documents += len(batch.numbers)
                 reading.check_bad(is_early=border < strand.block_size)
-                stretches.append(Stretch(cursor.file, documents, reading.cursor.bad - cursor.bad))
+                stretches.append(FileCounts(cursor.file, documents, reading.cursor.bad - cursor.bad))
                 cursor = reading.cursor
                 if reading.has_ended:
                     closing.close()

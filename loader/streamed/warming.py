@@ -28,12 +28,12 @@ class Warmer:
         with self._guard:
             self._wanted = entries, threads, time.time()
             self._threads = list(filter(threading.Thread.is_alive, self._threads))
-            self._staff(1)
+            self._start_workers(1)
             if self._cache.limit is not None and not self._watching:
                 self._watching = True
                 self._start(self._watch)
 
-    def _staff(self, threads: int) -> None:
+    def _start_workers(self, threads: int) -> None:
         while self._working < threads:
             self._working += 1
             self._start(self._work)
@@ -61,7 +61,7 @@ class Warmer:
                     advance(0)
                     self._cache.warm(entry, since)
                     with self._guard:  # The block that is needed first has had the processor to itself.
-                        self._staff(0 if stop.is_set() else threads)
+                        self._start_workers(0 if stop.is_set() else threads)
 
     def stop(self) -> None:
         self._stop.set()

@@ -25,7 +25,7 @@ from corpus_cli.core.text.records import Request
 MAX_DEPTH = 3  # An archive, in an archive, in an archive.
 MAX_MEMBERS = 2_000_000
 MAX_EXPANSION = 200  # Times the archive's size.
-MIN_ROOM = 256 * MIB  # To which any archive may expand.
+MIN_ROOM = 256 * MIB  # Any archive may expand to this size, however small it is.
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeDecodeError)
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # A zip member's flags.
@@ -227,6 +227,6 @@ def _walk(
 def files_in(
     file: BinaryIO, request: Request, leave_out: LeaveOut = lambda *_: None
 ) -> Iterator[tuple[str, str, Content]]:
-    """The role, path and content of each file that counts, those of inner archives too. A content lasts one turn."""
+    """The role, path and content of each file that counts, in inner archives too. Read each before the next."""
     prefix = f"{request.origin.path}/" if request.origin else ""
     return _walk(file, request, prefix, leave_out, Budget(request.name, file.seek(0, 2)), 1)

@@ -52,7 +52,7 @@ def is_tar(head: bytes) -> bool:
 
 
 def is_zip(head: bytes, name: str = "") -> bool:
-    """An office document or a wheel is one too, but its members are no data set."""
+    """Office documents and wheels are zips too, but they hold no data set, so their suffixes rule them out."""
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and suffix_of(name) not in BINARY_SUFFIXES
 
 

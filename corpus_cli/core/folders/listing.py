@@ -26,7 +26,7 @@ def check_name(root: str, path: str) -> None:
 
 
 def _runs(members: Sequence[Member], choice: rules.Choice) -> Iterator[Member | list[Member]]:
-    """A file that stands alone, or the files of one pack. The former ends a pack, so that the order holds."""
+    """Each item is a file that is its own shard, or the files of one pack. No pack spans the former, to keep order."""
     run: list[Member] = []
     size = 0
     for index, role in choice.roles.items():

@@ -1,7 +1,7 @@
 """Packs: many small files of a folder as one shard.
 
 A pack is MAGIC, then for each file a header (its role, and the lengths of its path and its content), the path in UTF-8,
-and the bytes as they came. No flag and no clock shapes it, so its hash holds on any machine.
+and the bytes as they came. No setting or time goes into it, so its hash is the same on any machine.
 """
 
 import struct

@@ -1,4 +1,4 @@
-"""The two rules, for a folder and an archive alike.
+"""Which files of a folder or an archive are read, and how.
 
 1. Hidden files, those that are about the data, and those that --include and --exclude rule out are left out.
 2. If most of the remaining bytes lie in data files, it is a folder of shards: those and the .txt files count.
@@ -21,20 +21,20 @@ from corpus_cli.core.text.detect import is_bystander
 
 MAX_UNPACKED = 256  # Files that are one document each. A folder with more is packed.
 MAX_PACKED_FILE = 8 * MIB  # A larger one is a shard of its own.
-MAX_RECORD_FILE = 64 * KIB  # A .json file that is taken for one record unseen.
-LARGEST_SEEN = 256  # Files without a data file's name whose first bytes count towards rule 2.
+MAX_RECORD_FILE = 64 * KIB  # A .json file up to this size may be assumed to be one record, without reading it.
+MAX_INSPECTED = 256  # Rule 2 reads the first bytes of this many files with no data suffix, the largest first.
 # What Spark, Hadoop and Delta Lake write beside their output.
 _JOB_FILE = re.compile(
     r"(?:^|/)(?:_(?:spark_metadata|delta_log|temporary|logs)/|_(?:(?:common_)?metadata|(?:started|committed)_\w+)$)"
 )
 _SAVED_DATASET_FILE = re.compile(r"state\.json|cache-[0-9a-f]+(?:_\d+_of_\d+)?\.arrow")
-LeaveOut = Callable[[str, str], object]  # Is told a path and the reason.
+LeaveOut = Callable[[str, str], object]  # Called with the path of a file that is left out, and the reason.
 HeadOf = Callable[[int], bytes | None]
 
 
 class Choice(NamedTuple):
     roles: dict[int, str]  # Of the files that count, by their places in the list, in order.
-    is_many: bool  # Whether small files are packed. Their content is then unseen: `unfit` has the last word.
+    is_many: bool  # Whether small files are packed. Their content is then checked only when a pack is written.
 
 
 @lru_cache
@@ -79,7 +79,7 @@ def _wanted(paths: Sequence[str], read: ReadSettings, prefix: str, leave_out: Le
     """Rule 1. If --include fits no file, it is meant for those inside the archives."""
     saved = {path.removesuffix("dataset_info.json") for path in paths if path.endswith("dataset_info.json")}
     by_name = _matcher(tuple(glob for glob in read.include if not re.search(r"[*?\[][^/]*$", glob)))
-    fits_some = any(is_included(prefix + path, read) for path in paths)
+    matches_any = any(is_included(prefix + path, read) for path in paths)
     wanted = []
     for index, path in enumerate(paths):
         reason, name = bystander_reason(path), path.rpartition("/")[2]
@@ -90,7 +90,7 @@ def _wanted(paths: Sequence[str], read: ReadSettings, prefix: str, leave_out: Le
             reason = None
         if read.exclude and is_excluded(prefix + path, read):
             reason = "excluded"
-        elif not is_included(prefix + path, read) and (fits_some or suffix_of(path) not in contents.ARCHIVE_SUFFIXES):
+        elif not is_included(prefix + path, read) and (matches_any or suffix_of(path) not in contents.ARCHIVE_SUFFIXES):
             reason = reason or "not included"
         if reason:
             leave_out(path, reason)
@@ -129,7 +129,7 @@ class _Folder:
         total, rest = sum(sizes[index] for index in wanted), sum(sizes[index] for index in others)
         if 2 * rest < total or not others:
             return True
-        seen = heapq.nlargest(LARGEST_SEEN, others, key=sizes.__getitem__)
+        seen = heapq.nlargest(MAX_INSPECTED, others, key=sizes.__getitem__)
         if all(map(self.is_data, seen)):
             return True
         return 2 * (rest - sum(sizes[index] for index in seen if self.is_data(index))) < total

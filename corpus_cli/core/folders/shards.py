@@ -1,4 +1,4 @@
-"""What spans the shards of a folder: its limit on bad records, and finding a document by its path."""
+"""Work on all the shards of a folder together: its limit on bad records, and finding a document by its path."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -51,7 +51,7 @@ def check_folders(shards: Sequence[Shard], counts: Sequence[Counts]) -> None:
 
 
 def _may_hold(shard: Shard, paths: Collection[str]) -> bool:
-    """By the manifest, a pack's paths, or an archive's name."""
+    """Whether the shard may hold one of these paths. It reads no documents, so any archive counts as a maybe."""
     origin = shard.raw.origin
     if origin and origin.path:
         is_inside = origin.role == SHARD and any(path.startswith(f"{origin.path}/") for path in paths)

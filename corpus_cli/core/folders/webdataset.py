@@ -22,7 +22,7 @@ Open = Callable[[], IO[bytes] | None]
 
 
 def tar_members(stream: BinaryIO, request: Request) -> Iterator[tuple[tarfile.TarInfo, Open]]:
-    """All but folders, each with a way to its content that lasts until the next."""
+    """Every member but folders, each with a function that opens it. Call that before taking the next member."""
     closed = False
 
     class Header(tarfile.TarInfo):

@@ -12,7 +12,7 @@ from typing import Any
 
 from requests.adapters import HTTPAdapter
 
-SLOWEST_RATE = 1024  # Bytes a second, over one timeout.
+MIN_RATE = 1024  # Bytes a second, over one timeout.
 
 
 class Dripping(OSError):
@@ -34,7 +34,7 @@ class _Metered(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._waited > self._timeout:
-            if self._received < SLOWEST_RATE * self._waited:
+            if self._received < MIN_RATE * self._waited:
                 raise Dripping
             self.restart()
         started = time.monotonic()

@@ -21,7 +21,7 @@ from corpus_cli.core.net.urls import origin, public
 
 INTERVAL = 1.0  # Seconds between two requests to a throttled host. The next four are counted in such intervals.
 HALVE_EVERY, RECOVERED_AFTER = 5, 30  # Since its first good answer.
-THROTTLED_FOR = 120  # If no good answer comes, and no new complaint either.
+THROTTLED_FOR = 120  # The throttle ends after this long with no good answer and no new 429 or 503.
 IN_A_ROW_WITHIN = 60  # A file that is first asked for later than this after the last failure begins a new count.
 REMEMBER_SECONDS = 900.0  # For how long other processes, and later runs, know that a host was working.
 TELL_SECONDS = 30.0

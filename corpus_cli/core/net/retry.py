@@ -16,7 +16,7 @@ from corpus_cli.core.settings import Network
 from corpus_cli.core.tasks import advance
 
 T = TypeVar("T")
-FIRST_DELAY, LONGEST_DELAY, LONGEST_PAUSE = 0.25, 60.0, 900.0
+FIRST_DELAY, MAX_DELAY, MAX_PAUSE = 0.25, 60.0, 900.0
 PATIENCE = 600.0  # Seconds, where the settings give neither `patience` nor `retries`.
 FEW_TRIES = 8  # For a fault that is no outage, so that waiting is unlikely to mend it.
 # The different files that one host may fail in a row, with no good answer between them, by the kind of failure.
@@ -72,7 +72,7 @@ def sleep(seconds: float) -> None:
 
 
 def slow_down(host: Host, pause: float, network: Network) -> None:
-    if pause > max(LONGEST_PAUSE, network.patience or 0):
+    if pause > max(MAX_PAUSE, network.patience or 0):
         host.throttle()
         raise Exhausted(f"the server asks for a pause of {_duration(pause)}", "run this again after that")
     host.throttle(pause)
@@ -149,5 +149,5 @@ def retry(attempt: Callable[[], T], network: Network, position: Callable[[], int
             if not fault.refusal:
                 is_timed = not most and network.retries is None
                 _tell(fault, f"for up to {_duration(patience - waited)}" if is_timed else "a few times")
-            delay = min(FIRST_DELAY * 2 ** min(len(reasons) - 1, 16), LONGEST_DELAY) * _jitter.uniform(0.5, 1)
+            delay = min(FIRST_DELAY * 2 ** min(len(reasons) - 1, 16), MAX_DELAY) * _jitter.uniform(0.5, 1)
             sleep(min(delay, patience - waited))

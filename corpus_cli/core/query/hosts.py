@@ -31,11 +31,11 @@ def split_url(url: object) -> tuple[str, str] | None:
     return match["host"], match["rest"] or ""
 
 
-def less_www(host: str) -> str:
+def without_www(host: str) -> str:
     return host[4:] if host.startswith("www.") and "." in host[4:] else host
 
 
 def domain_of(url: object) -> str | None:
     """The host in lower case, less a leading `www.`; None for what is no URL."""
     parts = split_url(url)
-    return less_www(parts[0]) if parts else None
+    return without_www(parts[0]) if parts else None

@@ -52,7 +52,7 @@ def first_measures(shard: Shard, batch: Documents) -> tuple[Columns, Columns, Ut
 
 
 def measures_receipt(shard: Shard, steps: tuple[Any, ...] = NO_STEPS, name: str | None = None) -> Path:
-    """That of a shard's measures after these steps. `name` is the shard's, if a step can see it."""
+    """The receipt of a shard's measures after these steps. Give the shard's `name` if a step's result may use it."""
     origin = shard.raw.origin and shard.raw.origin.path  # It is among the fields.
     key = fingerprint(columns.VERSION, READER_VERSION, *shard.identity, steps, name, origin)[:24]
     return shard.root / "filter" / "measures" / f"{key}.json"

@@ -29,7 +29,8 @@ _ALLOWED = {  # By package. Arrow gives a time zone from pytz and nanoseconds fr
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        return (ZoneInfo, (value.key,)) if isinstance(value, ZoneInfo) else NotImplemented  # Its own way is `getattr`.
+        # By default a ZoneInfo is pickled through `getattr`, which reading does not allow.
+        return (ZoneInfo, (value.key,)) if isinstance(value, ZoneInfo) else NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):

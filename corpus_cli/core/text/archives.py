@@ -5,15 +5,15 @@ from typing import BinaryIO
 
 from corpus_cli.core.text.records import Bad, Fields, Records, Request, Text, batched, utf8
 
-LONGEST_HEADER = 1 << 16
+MAX_HEADER_BYTES = 1 << 16
 
 
 def _wet_records(stream: BinaryIO, request: Request) -> Iterator[tuple[Text, Fields]]:
     number = 1
-    while line := stream.readline(LONGEST_HEADER):
+    while line := stream.readline(MAX_HEADER_BYTES):
         if not line.strip():
             continue
-        place, headers, room = f"record {number}", {}, LONGEST_HEADER
+        place, headers, room = f"record {number}", {}, MAX_HEADER_BYTES
         is_warc = line.startswith(b"WARC/")
         while is_warc and (line := stream.readline(room)).strip():
             key, _, value = line.decode(errors="replace").partition(":")

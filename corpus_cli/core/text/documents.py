@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from corpus_cli.core.text.parts import Part
 
 VERSION = 1  # In the key of every task that reads documents.
-HOPELESS = 10_000  # Bad records before the first good one, after which a shard is not read to its end.
+MAX_LEADING_BAD = 10_000  # Bad records before the first good one, after which a shard is not read to its end.
 MAX_START = 64  # Batches in which a look at a shard's start expects a document.
 MAX_EXAMPLES = 3
 _READERS: dict[str, Callable[[BinaryIO, Request], Iterator[Records]]] = {
@@ -173,7 +173,7 @@ class Reader:
             if not all(texts) or any(map(str.isspace, batch.texts)):
                 batch = batch.take([i for i, text in enumerate(texts) if self._admit(numbers[i], text)])
             self._documents += len(batch.numbers)
-            if self._bad >= HOPELESS and not self._documents and self._is_too_many(self._bad):
+            if self._bad >= MAX_LEADING_BAD and not self._documents and self._is_too_many(self._bad):
                 break
             if batch.numbers:
                 yield batch

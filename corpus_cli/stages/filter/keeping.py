@@ -66,7 +66,7 @@ class Keeper:
         """What stands in for the shard, and whether it had to be made."""
         held = read_receipt(self.receipt_path(shard), Held)
         if held and intact(shard.root, held.kept, held.measured.measures, held.measured.skipped):
-            self._let_go(shard, held)  # A kill may have come in between.
+            self._let_go(shard, held)  # The last run may have been killed before it deleted the raw files.
             result = held, False
         else:
             result = self._make(fetch, shard, None), True
@@ -96,7 +96,7 @@ class Keeper:
 
     def _make(self, fetch: Fetch, shard: Shard, judge: Judge | None) -> Held:
         root, path, measures = shard.root, self.receipt_path(shard), self.measure.receipt_path(shard)
-        with locked(_turn(shard)), advancing(silent):
+        with locked(_lock_path(shard)), advancing(silent):
             if not pages.intact_pages(shard):
                 fetch(shard)
             shard.check()
@@ -115,11 +115,11 @@ class Keeper:
     def _let_go(self, shard: Shard, held: Held) -> None:
         edits, store = held.measured.edits, pages.receipt_path(shard)
         paths = [shard.root / shard.raw.path, store, store.with_suffix(".zst")]
-        with locked(_turn(shard)):
+        with locked(_lock_path(shard)):
             for path in paths + ([shard.root / edits.file.path] if edits else []):
                 path.unlink(missing_ok=True)
 
 
-def _turn(shard: Shard) -> Path:
+def _lock_path(shard: Shard) -> Path:
     """Shards with the same bytes share files, so they take turns."""
     return shard.root / "filter" / "kept" / f"{shard.raw.sha256[:24]}.lock"

@@ -5,7 +5,7 @@ import numpy as np
 from corpus_cli.stages.kernels import I64, U8, helper, kernel, unsigned
 
 EMAIL, IPV4, IPV6 = 0, 1, 2
-_AT, _DOT, _COLON = b"@.:"
+_AT, _DOT = b"@."
 _LOCAL, _DOMAIN, _DIGIT, _HEX, _HEX_OR_MARK, _ANCHOR = 1, 2, 4, 8, 16, 32
 _DIGITS = b"0123456789"
 _LETTERS_AND_DIGITS = bytes(range(65, 91)) + bytes(range(97, 123)) + _DIGITS

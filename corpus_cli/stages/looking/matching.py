@@ -74,9 +74,10 @@ class Pattern:
 
 
 def _with_low_escapes(data: bytes, ends: np.ndarray) -> set[int]:
-    """The strings that may have an escape from \\u0000 to \\u0fff, of which one pair of bytes lies at an even place.
+    """The strings that may have an escape from \\u0000 to \\u0fff.
 
-    Comparing those pairs is several times as fast as a search for the escape.
+    Such an escape has either `\\u` or `u0` at an even offset, and comparing the data as pairs of bytes is several times
+    as fast as searching it.
     """
     pairs = np.frombuffer(data, "<u2", len(data) // 2)
     first, second = np.frombuffer(b"\\uu0", "<u2")

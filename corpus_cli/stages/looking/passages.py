@@ -13,7 +13,7 @@ RULE = "passages"
 
 
 def lines_cut(shards: list[Shard], shard: Shard, record: int, text: str) -> list[Cut]:
-    """`text` is the document before the cuts. One that was removed for them has them too, and a restored one none."""
+    """`text` is the document before the cuts. A document that was removed for its cuts still lists them."""
     check_cuts(shard.root, shard.cuts)
     rows = cuts_between(shard.root, shard.cuts, record, record)
     data = text.encode() if len(rows) else b""

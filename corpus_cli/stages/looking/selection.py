@@ -73,7 +73,7 @@ def signing_of(chain: Chain) -> "Signing | None":
 
 def all_records(shard: Shard, signing: "Signing | None") -> np.ndarray:
     """The record of every document, removed or not. The shard is read only if no stage has listed them."""
-    if signing and not shard.kept:  # Only the documents that it holds were signed.
+    if signing and not shard.kept:  # Of a discarded shard, only the kept documents were signed.
         from corpus_cli.stages.dedup.signatures import DOCUMENT, SignedShard
 
         path = signing.receipt_path(shard.uncut())

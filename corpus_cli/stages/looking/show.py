@@ -32,12 +32,12 @@ def _original(shard: Shard, record: int) -> Documents:
     raise no_record(shard, record)
 
 
-def _less_text(fields: dict[str, Any], keys: list[str], text: Any) -> dict[str, Any]:
+def _without_text(fields: dict[str, Any], keys: list[str], text: Any) -> dict[str, Any]:
     """A record without its text field, to which `keys` lead."""
     if fields.get(name := ".".join(keys)) == text:
         return {key: value for key, value in fields.items() if key != name}
     if keys[1:] and isinstance(inner := fields.get(keys[0]), dict):
-        return fields | {keys[0]: _less_text(inner, keys[1:], text)}
+        return fields | {keys[0]: _without_text(inner, keys[1:], text)}
     return fields
 
 
@@ -69,7 +69,7 @@ def show(workspace: Workspace, document: str, executor: Executor = SERIAL) -> Sh
     cuts += lines_cut(shards, shard, record, text)
     if (rest := with_cuts(shard, Documents([record], [text])).texts[0]) != text:
         text, measures = rest, measures | {"bytes": len(rest.encode()), "edited": True}
-    fields = _less_text((original.fields or [{}])[0], shard.read.text_field.split("."), as_field(first))
+    fields = _without_text((original.fields or [{}])[0], shard.read.text_field.split("."), as_field(first))
     return Shown(
         document=verdict.document,
         source=verdict.source,

@@ -16,7 +16,7 @@ _LEGEND = {"kept": "kept", "removed": "removed", "other": "removed by another st
 
 
 def text(value: object) -> str:
-    """Controls are replaced too: one that turns the direction of writing would turn our words around it."""
+    """Control characters are replaced too, since a right-to-left override would reverse the page's own words."""
     return html.escape(_CONTROLS.sub("\ufffd", str(value)))
 
 
