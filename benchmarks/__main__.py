@@ -17,6 +17,7 @@ from benchmarks import (
     gpu,
     huge_file,
     loaders,
+    look_alikes,
     looking,
     many_documents,
     many_shards,
@@ -36,7 +37,7 @@ OWN = [stages.download, stages.dedup, stages.tokenize, loaders.loaders, loaders.
 OWN += [streaming.crowded, stages.scale, stages.long_documents, many_documents.millions, compare.widths]
 OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
 OWN += [small_files.small_files]
-OWN += [passages.passages]
+OWN += [passages.passages, look_alikes.look_alikes]
 OWN += [conversations.conversations]
 OWN += [selecting.exclusions, selecting.selections, selecting.marks]
 OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]

@@ -27,7 +27,7 @@ KERNELS = """
 import numpy as np
 import trial_parts
 from trial_parts import step
-from corpus_cli.stages.kernels import U8, kernel, load8, read_at, store8, unsigned, write_at
+from corpus_cli.stages.kernels import U8, kernel, load8, read_at, store8, unsigned
 
 @kernel
 def pick(values: U8, i: int) -> int:
@@ -39,7 +39,7 @@ def move(values: U8, source: int, target: int) -> None:
 
 @kernel
 def copy(descriptor: int, values: U8, stop: int):
-    return read_at(descriptor, values[2:stop], 1), write_at(descriptor, values[:stop], 0)
+    return read_at(descriptor, values[2:stop], 1)
 
 @kernel
 def hashed(value: int):
@@ -130,12 +130,12 @@ def test_a_preloaded_kernel_needs_nothing_more_when_it_is_called(imported):
     assert kernels.pick(VALUES, 4) == 15
 
 
-def test_a_kernel_reads_and_writes_no_more_of_a_file_than_its_array_holds(imported, tmp_path):
+def test_a_kernel_reads_no_more_of_a_file_than_its_array_holds(imported, tmp_path):
     values = np.zeros(10, np.uint8)
     with (tmp_path / "file").open("w+b", buffering=0) as file:
         file.write(b"abcdefghijklmnop")
-        assert imported().copy(file.fileno(), values[:5], 1000) == (True, True)
-    assert values.tobytes() == b"\0\0bcd\0\0\0\0\0" and (tmp_path / "file").read_bytes() == b"\0\0bcdfghijklmnop"
+        assert imported().copy(file.fileno(), values[:5], 1000)
+    assert values.tobytes() == b"\0\0bcd\0\0\0\0\0"
 
 
 def test_with_bounds_checks_a_bad_index_raises_though_unchecked_code_is_cached(imported, tmp_path):

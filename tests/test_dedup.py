@@ -81,7 +81,7 @@ def test_a_corpus_with_nothing_to_compare_loses_nothing(tmp_path, texts, exact):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_verdicts_do_not_depend_on_memory_workers_or_folder(tmp_path, exact):
-    texts = families(3, 4000)  # 1MiB holds the judge's rows for 1,024 documents.
+    texts = families(3, 4000)  # With 1MiB, the judge takes them in four blocks.
     shards = [texts[:1500], texts[1500:]]
     assert_follows_the_rule(small := fetched(tmp_path, shards, "small"), shards, memory=MIB, exact=exact)
     large = fetched(tmp_path, shards, "large")
@@ -93,8 +93,8 @@ def test_verdicts_do_not_depend_on_memory_workers_or_folder(tmp_path, exact):
 
 
 def test_a_disk_that_fills_under_the_judge_stops_it_and_leaves_the_last_verdicts(tmp_path):
-    judge(workspace := fetched(tmp_path, [families(3, 4000)]))
-    before, limit = tombstones(workspace), partial(resource.setrlimit, resource.RLIMIT_FSIZE, (MIB, MIB))
+    judge(workspace := fetched(tmp_path, [[f"page {n % 39_000}" for n in range(40_000)]]))  # A verdict takes 16 bytes.
+    before, limit = tombstones(workspace), partial(resource.setrlimit, resource.RLIMIT_FSIZE, (MIB // 2, MIB // 2))
     done = corpus("dedup", "--dir", workspace.root, "--memory", "1MiB", "--threshold", 0.9, status=1, preexec_fn=limit)
     assert "scratch" in done.stderr and "The disk is full" in done.stderr
     assert tombstones(workspace) == before

@@ -1,14 +1,9 @@
 """Dedup's scratch files: damage is an error and never another verdict, and a task may run twice."""
 
-import os
-import random
-import tempfile
-
 import numpy as np
 import pytest
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.settings import MIB
 from corpus_cli.core.tasks import SERIAL, silent
 from corpus_cli.executors import Threads
 from corpus_cli.stages.dedup.spills import BLOCK, read_spill, write_spill
@@ -98,24 +93,6 @@ def test_a_damaged_spill_stops_dedup_with_its_name(case, name, cut):
     with pytest.raises(CorpusError, match="is damaged") as error:
         judge(workspace, Meddler(harm), **settings)
     assert str(harmed[0]) in str(error.value) and not (workspace.manifests / "dedup.json").exists()
-
-
-@pytest.mark.parametrize("cut", [False, True])
-def test_damage_to_the_judges_rows_stops_it(tmp_path, monkeypatch, cut):
-    stores, make = [], tempfile.TemporaryFile
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: stores.append(make(**options)) or stores[-1])
-
-    def harm(step):
-        if getattr(step, "name", "") == "judge" and step.done == 2000:
-            descriptor, rng = stores[-1].fileno(), random.Random(0)
-            for place in range(0, os.fstat(descriptor).st_size, 700):
-                os.pwrite(descriptor, bytes([os.pread(descriptor, 1, place)[0] ^ 1 << rng.randrange(8)]), place)
-            if cut:
-                os.ftruncate(descriptor, 0)
-
-    texts = [f"page {number}" for number in range(2000)]  # 1MiB holds 1,024 rows.
-    with pytest.raises(CorpusError, match=r"scratch.* is damaged"):
-        judge(fetched(tmp_path, [texts, texts]), progress=harm, memory=MIB)
 
 
 class Twice(Threads):

@@ -23,14 +23,13 @@ from numba.core.runtime import rtsys
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, user_cache, write_bytes
-from corpus_cli.stages.kernels import read_at, write_at
+from corpus_cli.stages.kernels import read_at
 
 VERSION = 2  # Of an entry's format, and of what this file adds to compiled code.
 OPTIONS: dict[str, Any] = {"error_model": "numpy"}  # Division does not test for zero.
 NO_CACHE = (OSError, RuntimeError, CorpusError)  # Read-only, full, or with no home folder to lie in.
 
-_TRANSFER = types.ssize_t(types.intc, types.uintp, types.size_t, types.int64)
-_pread, _pwrite = types.ExternalFunction("pread", _TRANSFER), types.ExternalFunction("pwrite", _TRANSFER)
+_pread = types.ExternalFunction("pread", types.ssize_t(types.intc, types.uintp, types.size_t, types.int64))
 _helpers: set[FunctionType] = set()
 
 
@@ -39,14 +38,6 @@ def _read_at(descriptor, array, offset):  # type: ignore[no-untyped-def]
     if array.layout == "C" and array.mutable:
         return lambda descriptor, array, offset: (
             _pread(descriptor, array.ctypes.data, array.nbytes, offset) == array.nbytes
-        )
-
-
-@extending.overload(write_at)
-def _write_at(descriptor, array, offset):  # type: ignore[no-untyped-def]
-    if array.layout == "C":
-        return lambda descriptor, array, offset: (
-            _pwrite(descriptor, array.ctypes.data, array.nbytes, offset) == array.nbytes
         )
 
 

@@ -82,8 +82,3 @@ def store8(array: U8, i: int, eight: U64) -> None:
 def read_at(descriptor: int, array: Any, offset: int) -> bool:
     """Fill a contiguous array from a file, and say whether all of it was read. In a kernel it is libc's pread."""
     return os.preadv(descriptor, [array], offset) == array.nbytes
-
-
-def write_at(descriptor: int, array: Any, offset: int) -> bool:
-    """Write a contiguous array to a file, and say whether all of it was written. In a kernel it is libc's pwrite."""
-    return os.pwrite(descriptor, array, offset) == array.nbytes

@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,13 +22,14 @@ from corpus_cli.stages.dedup.buckets import find_buckets
 from corpus_cli.stages.dedup.contamination import Screen, evaluation_sets, screen_shards
 from corpus_cli.stages.dedup.cut_table import NAME, cut_table
 from corpus_cli.stages.dedup.exact import collect_sets
+from corpus_cli.stages.dedup.groups import Evidence, find_groups
 from corpus_cli.stages.dedup.lines import LineHashing
 from corpus_cli.stages.dedup.narrowing import without_filtered
 from corpus_cli.stages.dedup.passages import find_cuts, preload_lines
 from corpus_cli.stages.dedup.shingles import preload_signing
 from corpus_cli.stages.dedup.signatures import Signing, misnumbered, require_right_numbers, sign_shards
 from corpus_cli.stages.dedup.tombstones import write_tombstones
-from corpus_cli.stages.dedup.verdicts import Evidence, judge
+from corpus_cli.stages.dedup.verdicts import judge
 from corpus_cli.stages.runners import HEX, Run, Runner, others
 from corpus_cli.stages.shard_tasks import ShardTask, check_shards, run_on_shards
 
@@ -122,7 +122,8 @@ def dedup(
         workspace.begin(DedupManifest)
         with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, signed):
             tick = ticker(progress, "judge", evidence.buckets.documents, "documents")
-            [verdicts] = executor.map(partial(judge, evidence, settings.memory), [settings.threshold], tick)
+            groups = find_groups(evidence, settings.memory, executor)
+            verdicts = judge(evidence, groups, settings.threshold, settings.memory, executor, tick)
             found = None
             if hashing := LineHashing.of(settings):
                 hashed = run_on_shards(hashing, shards, executor, progress).receipts

@@ -39,8 +39,8 @@ class Buckets:
         step = 1 << self.shift
         return [range(start, min(start + step, self.documents)) for start in range(0, self.documents, step)]
 
-    def heads(self, run: range) -> np.ndarray:
-        """For each document of the run and each band, the first member of its bucket plus one; 0 if it is alone."""
+    def following(self, run: range) -> np.ndarray:
+        """For each document of the run and each band, the next member of its bucket, or LAST; 0 if it is alone."""
         table, index = np.zeros((len(run), self.lanes), np.uint32), run.start >> self.shift
         for partition in range(self.partitions):
             links, _ = read_groups(self.folder / f"links-{partition}", index, index + 1)

@@ -65,7 +65,7 @@ def collect_sets(
     folder = buckets.folder
     with write_spill(folder / "shares") as shares:
         for run in buckets.runs:
-            shares.write(buckets.heads(run).max(axis=1) > 0)
+            shares.write(buckets.following(run).max(axis=1) > 0)
     preload(seal)
     tasks = [(start, shard) for start, stop, shard in zip(corpus.starts, corpus.starts[1:], shards) if start < stop]
     tick = ticker(progress, "confirm", sum(shard.raw.raw_bytes for _, shard in tasks))

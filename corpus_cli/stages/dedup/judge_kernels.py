@@ -1,74 +1,84 @@
-"""From buckets to verdicts, one document at a time in source order.
+"""From buckets to verdicts, one block of documents at a time in source order.
 
-A bucket is a chain: its first member, then the members that were kept. Each document on a chain has a row, in a
-direct-mapped cache that spills to a file. Whatever reads or writes the disk returns a negative fault if that fails.
+A bucket's chain is its first member, then the members that were kept. Once a document has its verdict, it joins each
+chain that has room, and is compared with the later members of those buckets. Those in its own block are in memory. For
+the others, its row is sent on to the next block that holds one, so nothing is ever looked up on disk.
 """
 
 from typing import Any
 
 import numpy as np
 
+from corpus_cli.stages.dedup.lsh_kernels import LAST
 from corpus_cli.stages.dedup.spills import checksum
-from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, read_at, unsigned, write_at
+from corpus_cli.stages.kernels import U32, U64, helper, kernel, read_at, unsigned
 
 LONGEST_CHAIN = 16  # It keeps a huge bucket's cost linear.
-SEEN = 1024  # Pairs that are remembered, so that one is not compared again in each band that it shares.
 MILLION = 1_000_000
 KEPT, DUPLICATE, CONTAMINATED, REPEATED = 0, 1, 2, 3  # The last is given afterwards, by --passages.
 # A verdict is its state, the nearest earlier keeper's number and record, and their similarity in millionths.
 STATE, OTHER, OTHER_RECORD, SIMILARITY, VERDICT = 0, 1, 2, 3, 4
-# A row is a verdict, these, the next keeper's number plus one in each lane, the signature, and a checksum.
-RECORD, SET_LOW, SET_HIGH, SET_SIZE, NEXT = 4, 5, 6, 7, 8
-UNWRITTEN, DAMAGED_ROW, DAMAGED_SET = -1, -2, -3  # The faults.
+# A row is a verdict, these, the number of the bucket's next member in each lane, and the signature.
+NUMBER, RECORD, SET_LOW, SET_HIGH, SET_SIZE, NEXT = 4, 5, 6, 7, 8, 9
+# A block lists each bucket's members by their rows, and then its chain's length so far, how many of these members
+# have no verdict yet, and its next member after the block. A bucket is known by where that footer lies.
+CHAIN, WAITING, AFTER, FOOTER = 0, 1, 2, 3
+SKETCH = 4  # Words of 64 bits, for two bits of each of 128 values.
+SETTLED = 0xFFFFFFFF  # In `seen`, for a document whose verdict nothing can change.
 
 
 @helper
-def _row(rows: Any, number: int, read: bool, write: bool) -> int:
-    """Where a document's row lies in the cache."""
-    cache, tags, dirty, slots, width, store = rows
-    slot, size = number & (slots - 1), 4 * width
-    if tags[slot] != number + 1:
-        row = cache[slot * width : (slot + 1) * width]
-        if dirty[slot]:
-            evicted = np.int64(tags[slot]) - 1
-            row[-1] = checksum(row, evicted)
-            if not write_at(store, row, evicted * size):
-                return UNWRITTEN
-        if read and not (read_at(store, row, number * size) and row[-1] == np.uint32(checksum(row, number))):
-            return DAMAGED_ROW
-        tags[slot], dirty[slot] = number + 1, 0
-    if write:
-        dirty[slot] = 1
-    return slot * width
+def _sketch(signature: U32, sketch: U64) -> None:
+    """Where two sketches differ, so do the signatures. That rules out most pairs for a sixteenth of the reading."""
+    sketch[:] = 0
+    for first in range(0, len(signature), 64):
+        low, high, values = np.uint64(0), np.uint64(0), signature[first : first + 64]
+        for i in range(len(values)):
+            bits = np.uint64(np.uint32(values[i] * np.uint32(0x9E3779B1)) >> np.uint32(30))
+            low |= (bits & np.uint64(1)) << np.uint64(i)
+            high |= (bits >> np.uint64(1)) << np.uint64(i)
+        sketch[first >> 5 & 2] ^= low
+        sketch[first >> 5 & 2 | 1] ^= high
 
 
 @helper
-def _copy(source: U32, start: int, target: U32, at: int, count: int) -> None:
-    for i in range(count):
-        target[unsigned(at + i)] = source[unsigned(start + i)]
+def _count_bits(word: U64) -> int:
+    """LLVM makes one instruction of it."""
+    word -= word >> np.uint64(1) & np.uint64(0x5555555555555555)
+    word = (word & np.uint64(0x3333333333333333)) + (word >> np.uint64(2) & np.uint64(0x3333333333333333))
+    word = (word + (word >> np.uint64(4))) & np.uint64(0x0F0F0F0F0F0F0F0F)
+    return np.int64(word * np.uint64(0x0101010101010101) >> np.uint64(56))
 
 
 @helper
-def _estimate(left: U32, left_start: int, right: U32, right_start: int, size: int) -> int:
-    """The share of two signatures that agrees, in millionths, times `size`. Dividing would double its cost."""
+def _least_differences(own: Any, sketches: U64, at: int) -> int:
+    first = (own[0] ^ sketches[unsigned(at)]) | (own[1] ^ sketches[unsigned(at + 1)])
+    second = (own[2] ^ sketches[unsigned(at + 2)]) | (own[3] ^ sketches[unsigned(at + 3)])
+    return _count_bits(first) + _count_bits(second)
+
+
+@helper
+def _estimate(left: U32, right: U32) -> int:
+    """The share of two signatures that agrees, in millionths."""
     matches = np.int32(0)  # Narrow, so that the loop vectorises.
-    for p in range(size):
-        matches = np.int32(matches + np.int32(left[unsigned(left_start + p)] == right[unsigned(right_start + p)]))
-    return MILLION * matches
+    for p in range(len(left)):
+        matches = np.int32(matches + np.int32(left[p] == right[p]))
+    return MILLION * matches // len(left)
 
 
 @helper
-def _read_set(sets: int, record: U64, start: int) -> bool:
+def _read_set(sets: int, record: U64, row: U32) -> bool:
+    start = np.int64(row[SET_HIGH]) << 32 | np.int64(row[SET_LOW])
     return len(record) > 0 and read_at(sets, record, 8 * start) and record[-1] == checksum(record, len(record))
 
 
 @helper
-def _jaccard(sets: int, buffer: U64, start: int, size: int, cache: U32, row: int) -> int:
-    """The true similarity of a sorted set of shingles and a row's, in millionths. Each size counts its seal."""
-    other_start = np.int64(cache[row + SET_HIGH]) << 32 | np.int64(cache[row + SET_LOW])
-    own, other = buffer[:size], buffer[size : size + np.int64(cache[row + SET_SIZE])]
-    if not (_read_set(sets, own, start) and _read_set(sets, other, other_start)):
-        return DAMAGED_SET
+def _jaccard(sets: int, buffer: U64, row: U32, other_row: U32) -> int:
+    """The true similarity of two rows' sorted sets of shingles in millionths, or -1. Each size counts its seal."""
+    size = np.int64(row[SET_SIZE])
+    own, other = buffer[:size], buffer[size : size + np.int64(other_row[SET_SIZE])]
+    if not (_read_set(sets, own, row) and _read_set(sets, other, other_row)):
+        return -1
     i = j = shared = 0
     while i < len(own) - 1 and j < len(other) - 1:
         left, right = own[unsigned(i)], other[unsigned(j)]
@@ -79,99 +89,121 @@ def _jaccard(sets: int, buffer: U64, start: int, size: int, cache: U32, row: int
 
 
 @helper
-def _consider(verdicts: U32, verdict: int, keeper: int, record: int, similarity: int, threshold: int) -> None:
-    """A verdict names the nearest keeper, and the earliest of equals."""
-    nearest = verdicts[verdict + SIMILARITY]
-    if similarity > nearest or (similarity == nearest and keeper < verdicts[verdict + OTHER]):
-        verdicts[verdict + STATE] = DUPLICATE if similarity >= threshold else KEPT
-        verdicts[verdict + OTHER], verdicts[verdict + OTHER_RECORD] = keeper, record
-        verdicts[verdict + SIMILARITY] = similarity
+def _compare(earlier: U32, later: U32, lanes: int, threshold: int, sets: int, buffer: U64) -> int:
+    """Their similarity, or -1 if a set is damaged. A verdict names the nearest keeper, and the earliest of equals."""
+    similarity = _estimate(earlier[NEXT + lanes :], later[NEXT + lanes :])
+    if earlier[STATE] == DUPLICATE:
+        if similarity == MILLION:  # A copy of a removed document goes to the same keeper.
+            for field in range(VERDICT):
+                later[field] = earlier[field]
+        return similarity
+    if sets >= 0 and similarity >= threshold:
+        similarity = _jaccard(sets, buffer, later, earlier)
+    if similarity > later[SIMILARITY] or (similarity == later[SIMILARITY] and earlier[NUMBER] < later[OTHER]):
+        later[STATE], later[SIMILARITY] = DUPLICATE if similarity >= threshold else KEPT, similarity
+        later[OTHER], later[OTHER_RECORD] = earlier[NUMBER], earlier[RECORD]
+    return similarity
 
 
-@helper
-def _join_chains(rows: Any, tails: I64, lanes: int, number: int) -> int:
-    """Put a keeper behind each lane's tail, where the chain has room."""
-    cache = rows[0]
-    for lane in range(lanes):
-        if tails[lane] >= 0:
-            row = _row(rows, tails[lane], True, True)
-            if row < 0:
-                return row
-            cache[row + NEXT + lane] = number + 1
+@kernel
+def index_block(
+    rows: U32, lanes: int, size: int, first: int, places: U32, buckets: U32, members: U32, sketches: U64, seen: U32
+) -> int:
+    """Fill in each document's row (`places`, from number `first`), and each row's bucket in each lane, or 0."""
+    count, width, stop, used = len(seen), NEXT + lanes + size, first + len(places), 0
+    for place in range(count):
+        row = rows[place * width : (place + 1) * width]
+        places[row[NUMBER] - first] = place
+        for lane in range(lanes):
+            buckets[unsigned(lane * count + place)] = row[unsigned(NEXT + lane)]
+        _sketch(row[NEXT + lanes :], sketches[place * SKETCH : (place + 1) * SKETCH])
+    for lane in range(lanes):  # One at a time, so that what is read at random stays in the processor's caches.
+        own, following = buckets[lane * count : (lane + 1) * count], seen
+        for place in range(count):
+            following[place], own[place] = own[place], 0
+        for place in range(count):
+            if following[place] and not own[place]:
+                start, member = used, place
+                while True:
+                    members[unsigned(used)], number = member, following[unsigned(member)]
+                    used += 1
+                    if number >= stop:
+                        break
+                    member = np.int64(places[unsigned(number - first)])
+                for i in range(start, used):
+                    own[members[unsigned(i)]] = used
+                members[used + CHAIN], members[used + WAITING], members[used + AFTER] = 0, used - start, number
+                used += FOOTER
+    for place in range(count):
+        seen[place] = SETTLED if rows[place * width + STATE] == CONTAMINATED else 0
     return 0
 
 
 @kernel
-def judge_documents(
-    first: int,
-    documents: int,
-    signatures: U32,
-    size: int,
-    heads: U32,
+def compare_rows(
+    rows: U32,
     lanes: int,
-    records: U32,
+    size: int,
+    first: int,
+    places: U32,
+    buckets: U32,
+    members: U32,
+    sketches: U64,
+    seen: U32,
     threshold: int,
-    verdicts: U32,
-    cache: U32,
-    tags: U32,
-    dirty: U8,
-    slots: int,
-    store: int,
+    nearest: int,
     sets: int,
-    spans: I64,
     buffer: U64,
-    seen: I64,
-    tails: I64,
+    earlier_rows: U32,
+    due: U32,
 ) -> int:
-    """Remove each document that an earlier kept one resembles. The file `sets` is -1 without --exact."""
-    rows, exact = (cache, tags, dirty, slots, NEXT + lanes + size + 1, store), sets >= 0
-    for d in range(documents):
-        number, verdict = first + d, d * VERDICT
-        settled, on_a_chain, has_tails = verdicts[verdict + STATE] == CONTAMINATED, False, False
+    """Compare `earlier_rows` with the block's. They are those that were sent to it, and last its own, in order.
 
+    `due` gets the next document after the block that each must meet, or LAST. Only with `nearest` does a kept document
+    learn of its nearest keeper. The file `sets` is -1 without --exact; it returns -1 if that file is damaged.
+    """
+    count, width, stop = len(seen), NEXT + lanes + size, first + len(places)
+    most = size if nearest else size * (MILLION - threshold) // MILLION  # Values in which a pair may differ.
+    for i in range(len(due)):
+        row = earlier_rows[i * width : (i + 1) * width]
+        is_own, is_kept, mark, soonest = row[NUMBER] >= first, row[STATE] == KEPT, row[NUMBER] + 1, LAST
+        own = np.int64(places[row[NUMBER] - first]) if is_own else count  # The spare sketch is a visitor's.
+        if not is_own:
+            _sketch(row[NEXT + lanes :], sketches[own * SKETCH : (own + 1) * SKETCH])
+        at = own * SKETCH
+        sketch = sketches[at], sketches[at + 1], sketches[at + 2], sketches[at + 3]
         for lane in range(lanes):
-            other, length, tails[lane] = np.int64(heads[d * lanes + lane]) - 1, 0, -1
-            on_a_chain |= other == number
-            while 0 <= other < number and not settled:
-                row = _row(rows, other, True, False)
-                if row < 0:
-                    return row
-                if cache[row + STATE] == KEPT and seen[other & (SEEN - 1)] != number << 32 | other:
-                    seen[other & (SEEN - 1)] = number << 32 | other
-                    similarity = _estimate(signatures, d * size, cache, row + NEXT + lanes, size)
-                    matters = similarity >= size * min(threshold, np.int64(verdicts[verdict + SIMILARITY]))
-                    similarity = similarity // size if matters else 0
-                    if exact and similarity >= threshold:
-                        similarity = _jaccard(sets, buffer, spans[2 * d], spans[2 * d + 1], cache, row)
-                        if similarity < 0:
-                            return similarity
-                    _consider(verdicts, verdict, other, cache[row + RECORD], similarity, threshold)
-                    settled = similarity == MILLION
-                elif lane == 0 and not exact and cache[row + STATE] == DUPLICATE:
-                    # Lane 0 is the whole signature. A copy of a removed document goes to the same keeper.
-                    settled = _estimate(signatures, d * size, cache, row + NEXT + lanes, size) == MILLION * size
-                    if settled:
-                        _copy(cache, row, verdicts, verdict, VERDICT)
-                following, length = np.int64(cache[row + NEXT + lane]) - 1, length + 1
-                if following < 0 and length < LONGEST_CHAIN:
-                    tails[lane], has_tails = other, True
-                other = following
-
-        if has_tails and verdicts[verdict + STATE] == KEPT:
-            on_a_chain = True
-            fault = _join_chains(rows, tails, lanes, number)
-            if fault:
-                return fault
-        if on_a_chain:
-            row = _row(rows, number, False, True)
-            if row < 0:
-                return row
-            _copy(verdicts, verdict, cache, row, VERDICT)
-            cache[row + RECORD] = records[d]
-            if exact:
-                cache[row + SET_LOW], cache[row + SET_HIGH] = spans[2 * d] & 0xFFFFFFFF, spans[2 * d] >> 32
-                cache[row + SET_SIZE] = spans[2 * d + 1]
-            for lane in range(lanes):
-                cache[row + NEXT + lane] = 0
-            _copy(signatures, d * size, cache, row + NEXT + lanes, size)
+            number = np.int64(row[unsigned(NEXT + lane)])
+            if number == 0:
+                continue
+            if is_own:
+                bucket = np.int64(buckets[unsigned(lane * count + own)])
+                members[unsigned(bucket + WAITING)] -= 1
+                chain = members[unsigned(bucket + CHAIN)]
+                if chain >= (LONGEST_CHAIN if is_kept else 1):
+                    row[unsigned(NEXT + lane)] = 0
+                    continue
+            elif number < stop:
+                bucket = np.int64(buckets[unsigned(lane * count + places[unsigned(number - first)])])
+            else:
+                soonest = min(soonest, number)
+                continue
+            members[unsigned(bucket + CHAIN)] += 1
+            row[unsigned(NEXT + lane)] = after = members[unsigned(bucket + AFTER)]
+            soonest = min(soonest, np.int64(after))
+            if not (is_kept or (lane == 0 and sets < 0 and row[STATE] == DUPLICATE)):  # Lane 0 is the whole signature.
+                continue
+            for j in range(bucket - members[unsigned(bucket + WAITING)], bucket):
+                place = np.int64(members[unsigned(j)])
+                differences = _least_differences(sketch, sketches, place * SKETCH)
+                if differences > most or seen[place] == mark or seen[place] == SETTLED:
+                    continue
+                later = rows[place * width : (place + 1) * width]
+                if nearest and MILLION * (size - differences) < size * min(threshold, np.int64(later[SIMILARITY])):
+                    continue
+                similarity = _compare(row, later, lanes, threshold, sets, buffer)
+                if similarity < 0:
+                    return -1
+                seen[place] = SETTLED if similarity == MILLION else mark
+        due[i] = soonest
     return 0

@@ -7,9 +7,10 @@ one uint64, so that a plain sort of a cell brings each bucket together in source
 import numpy as np
 
 from corpus_cli.stages.dedup.text_kernels import MULTIPLIER, mix
-from corpus_cli.stages.kernels import I64, U32, U64, kernel
+from corpus_cli.stages.kernels import I64, U32, U64, helper, kernel
 
 CELLS = 256  # In each band.
+LAST = 0xFFFFFFFF  # In place of the next member's number, for a bucket's last.
 HALF, LOW = np.uint64(32), np.uint64(0xFFFFFFFF)
 
 
@@ -63,9 +64,9 @@ def append_cells(piece: U64, counts: I64, cells: int, cursors: I64, entries: U64
 def link_buckets(
     entries: U64, ends: I64, cells: int, first_cell: int, lanes: int, shift: int, cursors: I64, links: U64, write: int
 ) -> int:
-    """Link each member of a shared bucket to the bucket's first, grouped by run. Without `write`, only count.
+    """Link each member of a shared bucket to the next, grouped by run. Without `write`, only count.
 
-    A link holds its place in the run's table of documents by bands, above the first member's number plus one.
+    A link holds its place in the run's table of documents by bands, above the next member's number.
     """
     start = 0
     for cell in range(cells):
@@ -75,12 +76,12 @@ def link_buckets(
             while stop < end and entries[stop] >> HALF == entries[start] >> HALF:
                 stop += 1
             if stop - start > 1:
-                head = (entries[start] & LOW) + np.uint64(1)
                 for i in range(start, stop):
                     document = np.int64(entries[i] & LOW)
                     run = document >> shift
                     if write:
-                        links[cursors[run]] = np.uint64((document - (run << shift)) * lanes + band) << HALF | head
+                        place = np.uint64((document - (run << shift)) * lanes + band)
+                        links[cursors[run]] = place << HALF | (entries[i + 1] & LOW if i + 1 < stop else LOW)
                     cursors[run] += 1
             start = stop
     return 0
@@ -90,4 +91,31 @@ def link_buckets(
 def spread_links(links: U64, count: int, table: U32) -> int:
     for i in range(count):
         table[links[i] >> HALF] = links[i] & LOW
+    return 0
+
+
+@helper
+def _root(roots: U32, document: int) -> int:
+    while roots[document] != document:
+        roots[document] = roots[roots[document]]
+        document = np.int64(roots[document])
+    return document
+
+
+@kernel
+def join_buckets(following: U32, lanes: int, first: int, roots: U32) -> int:
+    """Union-find over one run's table of next members. A document always points at an earlier one, or at itself."""
+    for row in range(len(following) // lanes):
+        last = 0
+        for other in following[row * lanes : (row + 1) * lanes]:
+            if other != 0 and other != LAST and other != last:
+                left, right, last = _root(roots, first + row), _root(roots, np.int64(other)), other
+                roots[max(left, right)] = min(left, right)
+    return 0
+
+
+@kernel
+def flatten_roots(roots: U32) -> int:
+    for document in range(len(roots)):
+        roots[document] = roots[roots[document]]
     return 0

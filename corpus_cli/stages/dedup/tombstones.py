@@ -11,6 +11,7 @@ from corpus_cli.core.manifest import JudgedShard, Restored
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tables import StoredWriter
 from corpus_cli.stages.dedup.cut_table import write_cuts
+from corpus_cli.stages.dedup.groups import Evidence
 from corpus_cli.stages.dedup.judge_kernels import (
     CONTAMINATED,
     DUPLICATE,
@@ -23,7 +24,7 @@ from corpus_cli.stages.dedup.judge_kernels import (
     STATE,
 )
 from corpus_cli.stages.dedup.passages import FoundCuts
-from corpus_cli.stages.dedup.verdicts import Evidence, read_verdicts
+from corpus_cli.stages.dedup.verdicts import read_verdicts
 
 
 class Tombstone(NamedTuple):

@@ -1,95 +1,181 @@
-"""The rule: in source order, a document goes only if an earlier kept one reaches the threshold."""
+"""The rule: in source order, a document goes only if an earlier kept one reaches the threshold.
 
-import errno
-import os
+Each group is a task, which takes its rows in blocks that fit its share of the memory. A block first meets the rows that
+earlier blocks sent to it, and then its own. Either kind goes on to the next block that holds a member of its buckets.
+So a row is read once for each block that needs it, and always from a file that is read whole.
+"""
+
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from corpus_cli.core.tasks import advance
+from corpus_cli.core.tasks import Executor, Tick, advance
 from corpus_cli.stages.dedup import judge_kernels
-from corpus_cli.stages.dedup.buckets import Buckets
-from corpus_cli.stages.dedup.contamination import Screening
-from corpus_cli.stages.dedup.exact import ShingleSets
+from corpus_cli.stages.dedup.groups import Evidence, Group
 from corpus_cli.stages.dedup.judge_kernels import (
     CONTAMINATED,
-    DAMAGED_ROW,
-    DAMAGED_SET,
+    FOOTER,
     MILLION,
-    NEXT,
-    SEEN,
+    NUMBER,
+    SIMILARITY,
+    SKETCH,
     STATE,
     VERDICT,
 )
-from corpus_cli.stages.dedup.signatures import Corpus
+from corpus_cli.stages.dedup.lsh_kernels import LAST
+from corpus_cli.stages.dedup.signatures import PIECE, Corpus
 from corpus_cli.stages.dedup.spills import damaged, read_spill, write_spill
+from corpus_cli.stages.kernels import preload
+
+FOUND = NUMBER + 1  # A group writes this much of a row: the verdict, and whose it is.
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """All that the verdicts rest on, whatever the threshold."""
-
-    corpus: Corpus
-    buckets: Buckets
-    screening: Screening | None
-    sets: ShingleSets | None
+class _Task(NamedTuple):
+    group: Group
+    memory: int
+    path: Path
 
 
-def _write_error(descriptor: int, offset: int, folder: Path) -> OSError:
-    """Why the kernel could not write. It cannot see errno, so this tries once more."""
-    try:
-        os.pwrite(descriptor, bytes(1), offset)
-    except OSError as error:
-        return OSError(error.errno, error.strerror, str(folder))
-    return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+class _Mail:
+    """Rows on their way to later blocks, in files of at most `batch` rows."""
+
+    def __init__(self, folder: Path, firsts: list[int], width: int, batch: int) -> None:
+        self._folder, self._firsts, self._width, self._batch = folder, np.array(firsts), width, batch
+        self._files: dict[int, list[Path]] = defaultdict(list)
+
+    def send(self, rows: np.ndarray, due: np.ndarray) -> None:
+        """Each row goes to the block that holds the document that it is due to meet."""
+        going = np.flatnonzero(due != LAST)
+        blocks = self._firsts.searchsorted(due[going], "right") - 1
+        order = np.argsort(blocks, kind="stable")
+        going, blocks = going[order], blocks[order]
+        for start, stop in pairwise([*np.flatnonzero(np.diff(blocks, prepend=-1)).tolist(), len(blocks)]):
+            files = self._files[block := int(blocks[start])]
+            for first in range(start, stop, self._batch):
+                files.append(self._folder / f"sent-{block}-{len(files)}")
+                with write_spill(files[-1]) as spill:
+                    for piece in range(first, end := min(first + self._batch, stop), PIECE):
+                        spill.write(rows[going[piece : min(piece + PIECE, end)]])
+
+    def receive(self, block: int) -> Iterator[np.ndarray]:
+        """Small files are joined, or they would be split further with each block that they pass."""
+        files, held, count = self._files.pop(block, []), [], 0
+        for path in files:
+            held.append(read_spill(path, np.uint32).reshape(-1, self._width))
+            count += len(held[-1])
+            path.unlink()
+            if 2 * count >= self._batch or path is files[-1]:
+                rows, held, count = np.concatenate(held) if held[1:] else held[0], [], 0
+                yield rows
 
 
-def judge(evidence: Evidence, memory: int, threshold: float) -> Path:
-    """Write a verdict for each document to a scratch file."""
-    corpus, buckets, sets = evidence.corpus, evidence.buckets, evidence.sets
-    width = NEXT + buckets.lanes + corpus.num_perm + 1
-    slots = 1 << min((memory * 3 // 4 // (4 * width + 5)).bit_length() - 1, buckets.documents.bit_length())
-    cache = np.empty(slots * width, np.uint32), np.zeros(slots, np.uint32), np.zeros(slots, np.uint8), slots
-    buffer = np.empty(2 * sets.largest if sets else 0, np.uint64)
-    seen, tails, spans = np.full(SEEN, -1), np.empty(buckets.lanes, np.int64), np.empty(0, np.int64)
-    path = buckets.folder / f"verdicts-{threshold}"
+def _blocks(runs: list[range], counts: np.ndarray, row_cost: int, memory: int) -> list[slice]:
+    """As many runs as fit, and at least one. A run also takes 4 bytes for each document, whoever's it is."""
+    starts, used = [], memory
+    for index, (run, count) in enumerate(zip(runs, counts.tolist())):
+        used += (cost := count * row_cost + 4 * len(run))
+        if used > memory:
+            starts.append(index)
+            used = cost
+    return [slice(*ends) for ends in pairwise([*starts, len(runs)])]
+
+
+def _judge_group(evidence: Evidence, threshold: int, nearest: bool, task: _Task) -> np.ndarray:
+    """Write the verdicts that name a keeper, and return how many each run has."""
+    (group, memory, path), buckets, sets, width = task, evidence.buckets, evidence.sets, evidence.width
+    runs, lanes, per_row = buckets.runs, buckets.lanes, buckets.lanes * (1 + FOOTER)
+    row_cost = 4 * (width + lanes + per_row) + 8 * SKETCH + 48  # The rest is `seen`, `due` and the sorting of the mail.
+    blocks = _blocks(runs, group.counts, row_cost, min(memory * 3 // 4, LAST // per_row * row_cost))
+    most = max((int(group.counts[block].sum()) for block in blocks), default=0)
+    all_rows, sketches = np.empty((most, width), np.uint32), np.empty((most + 1) * SKETCH, np.uint64)
+    row_buckets, members = np.empty(most * lanes, np.uint32), np.empty(most * per_row, np.uint32)
+    buffer, found = np.empty(2 * sets.largest if sets else 0, np.uint64), np.zeros(len(runs), np.int64)
     with (
         write_spill(path) as output,
-        tempfile.TemporaryFile(dir=buckets.folder) as store,
+        tempfile.TemporaryDirectory(dir=buckets.folder) as folder,
         sets.sets.open("rb") if sets else nullcontext() as sets_file,
     ):
-        for run in buckets.runs:
-            heads = buckets.heads(run)
-            for index, start, count in corpus.pieces(run.start, run.stop):
-                verdicts = np.zeros((count, VERDICT), np.uint32)
-                if evidence.screening:
-                    hits = evidence.screening.read(index, start - corpus.starts[index], count)
-                    verdicts[hits != 0, STATE] = CONTAMINATED
-                if sets:
-                    spans = read_spill(sets.spans, np.int64, 2 * start, 2 * count)
-                records = np.ascontiguousarray(corpus.documents(index, start, count)["record"])
-                arguments: tuple[Any, ...] = (
-                    *(start, count, corpus.signatures(index, start, count).ravel(), corpus.num_perm),
-                    *(
-                        heads[start - run.start :].ravel(),
-                        buckets.lanes,
-                        records,
-                        round(threshold * MILLION),
-                        verdicts.ravel(),
-                    ),
-                    *(*cache, store.fileno(), sets_file.fileno() if sets_file else -1, spans, buffer, seen, tails),
-                )
-                if fault := judge_kernels.judge_documents(*arguments):
-                    if fault in (DAMAGED_ROW, DAMAGED_SET):
-                        raise damaged(sets.sets if sets and fault == DAMAGED_SET else buckets.folder)
-                    raise _write_error(store.fileno(), 4 * width * (start + count), buckets.folder)
-                output.write(verdicts)
-                advance(count)
+        firsts = [runs[block.start].start for block in blocks]
+        mail = _Mail(Path(folder), firsts, width, max(most // 16, 64))
+        for number, (block, first) in enumerate(zip(blocks, firsts)):
+            count = 0
+            for piece in (piece for run in runs[block] for piece in evidence.rows(group, run)):
+                all_rows[count : count + len(piece)] = piece
+                count += len(piece)
+            rows, places = all_rows[:count], np.empty(runs[block][-1].stop - first, np.uint32)
+            indexed = (
+                *(rows.ravel(), lanes, evidence.corpus.num_perm, first, places),
+                *(row_buckets, members, sketches, np.empty(count, np.uint32)),
+            )
+            judge_kernels.index_block(*indexed)
+            rule = threshold, int(nearest), sets_file.fileno() if sets_file else -1, buffer
+
+            def meet(earlier: np.ndarray, arguments: tuple[object, ...] = (*indexed, *rule)) -> np.ndarray:
+                due = np.empty(len(earlier), np.uint32)
+                if judge_kernels.compare_rows(*arguments, earlier.ravel(), due) and sets:  # type: ignore[arg-type]
+                    raise damaged(sets.sets)
+                return due
+
+            for visitors in mail.receive(number):
+                mail.send(visitors, meet(visitors))
+                advance(0)
+            due = np.empty(count, np.uint32)
+            for start in range(0, count, PIECE):
+                due[start : start + PIECE] = meet(own := rows[start : start + PIECE])
+                output.write(named := own[own[:, SIMILARITY] > 0, :FOUND])
+                np.add.at(found, named[:, NUMBER] >> buckets.shift, 1)
+                advance(len(own))
+            mail.send(rows, due)
+    return found
+
+
+def _merge(evidence: Evidence, found: list[tuple[Path, np.ndarray]], path: Path) -> None:
+    starts = [0] * len(found)
+    with write_spill(path) as output:
+        for index, run in enumerate(evidence.buckets.runs):
+            verdicts = np.zeros((len(run), VERDICT), np.uint32)
+            for piece in evidence.corpus.pieces(run.start, run.stop):
+                verdicts[np.flatnonzero(evidence.are_contaminated(*piece)) + piece[1] - run.start, STATE] = CONTAMINATED
+            for group, (its_path, counts) in enumerate(found):
+                rows = read_spill(its_path, np.uint32, starts[group], int(counts[index]) * FOUND).reshape(-1, FOUND)
+                verdicts[rows[:, NUMBER] - run.start] = rows[:, :VERDICT]
+                starts[group] += rows.size
+            output.write(verdicts)
+
+
+def judge(
+    evidence: Evidence,
+    groups: list[Group],
+    threshold: float,
+    memory: int,
+    executor: Executor,
+    tick: Tick,
+    nearest: bool = False,
+) -> Path:
+    """Write a verdict for each document to a scratch file. With `nearest`, a kept one's names its nearest keeper."""
+    folder, sizes, told = evidence.buckets.folder, [int(group.counts.sum()) for group in groups], [0]
+    tasks = [
+        _Task(group, memory * size // sum(sizes), folder / f"found-{number}")
+        for number, (group, size) in enumerate(zip(groups, sizes))
+        if size
+    ]
+
+    def counting(amount: int) -> None:
+        told[0] += amount
+        tick(amount)
+
+    preload(judge_kernels.index_block, judge_kernels.compare_rows)
+    counts = executor.map(partial(_judge_group, evidence, round(threshold * MILLION), nearest), tasks, counting)
+    path = folder / f"verdicts-{threshold}"
+    executor.map(partial(_merge, evidence, [(task.path, its) for task, its in zip(tasks, counts)]), [path])
+    tick(max(0, evidence.buckets.documents - told[0]))  # Those that share no bucket.
     return path
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.audit import Place
 from corpus_cli.stages.dedup import gather_evidence
 from corpus_cli.stages.dedup.contamination import require_same_sets
+from corpus_cli.stages.dedup.groups import find_groups
 from corpus_cli.stages.dedup.judge_kernels import DUPLICATE, KEPT, MILLION, OTHER, SIMILARITY, STATE
 from corpus_cli.stages.dedup.signatures import PIECE, Corpus, require_right_numbers
 from corpus_cli.stages.dedup.verdicts import judge, read_verdicts
@@ -136,10 +136,12 @@ def collect_findings(workspace: Workspace, executor: Executor, progress: Progres
     with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, _):
         thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
         tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "verdicts")
+        groups = find_groups(evidence, settings.memory, executor)
         for threshold in thresholds:  # One at a time, as each may take the whole memory budget.
-            [path] = executor.map(partial(judge, evidence, settings.memory), [threshold], tick)
+            is_own = threshold == settings.threshold
+            path = judge(evidence, groups, threshold, settings.memory, executor, tick, nearest=is_own)
             findings.duplicates_at[threshold] = _loss(corpus, dedup, path)
-            if threshold == settings.threshold:
+            if is_own:
                 _describe(findings, corpus, download, dedup, path)
             path.unlink()
     return findings

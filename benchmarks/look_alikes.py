@@ -1,0 +1,43 @@
+"""Dedup of one-line documents that resemble many others, in memory and past it."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import Data, afresh, best, figure
+
+SMALL, LARGE, SHARD = 500_000, 5_000_000, 50_000
+WORDS, BLANKS, FAMILY = 24, 2, 100
+
+
+def write_lines(folder: Path, documents: int) -> Path:
+    """Each line is a template with two of its words replaced. A template's hundred lines lie all over the corpus."""
+    rng = np.random.default_rng(0)
+    lexicon = rng.integers(97, 123, (1 << 16, 6), np.uint8)
+    lexicon[:, -1] = ord(" ")
+    templates = rng.integers(len(lexicon), size=(documents // FAMILY, WORDS))
+    for first in range(0, documents, SHARD):
+        words = templates[rng.integers(len(templates), size=SHARD)]
+        for _ in range(BLANKS):
+            words[np.arange(SHARD), rng.integers(WORDS, size=SHARD)] = rng.integers(len(lexicon), size=SHARD)
+        texts = lexicon[words].reshape(SHARD, -1).view(f"S{6 * WORDS}").ravel().tolist()
+        (folder / f"{first:09}.jsonl").write_bytes(b"".join(b'{"text": "%b"}\n' % text for text in texts))
+    return folder
+
+
+def look_alikes(data: Data) -> None:
+    """Lines of 24 words in families of 100, with the default --memory of 2GiB, which holds a fifth of 5 million."""
+    small, large = (data.downloaded([write_lines(data.scratch(), documents)]) for documents in (SMALL, LARGE))
+    [base] = best(partial(afresh, "dedup", small, "--workers", 1), rounds=3)
+    one, two = (afresh("dedup", large, "--workers", workers) for workers in (1, 2))
+    if one.output["manifest_sha256"] != two.output["manifest_sha256"]:
+        raise SystemExit("the verdicts depend on --workers")
+    figure("500,000", base.cpu, "CPU s")
+    figure("5 million", one.cpu, "CPU s")
+    figure("  against 500,000", one.cpu / base.cpu, "times", most=12)
+    figure("  removed", one.output["removed"])
+    figure("  peak memory", one.mib, "MiB", most=2048)
+    figure("  two workers against one, in wall time", one.wall / two.wall, "times")
+    shutil.rmtree(large)

@@ -1,0 +1,109 @@
+"""Split the documents that share buckets into groups that share none with each other, to be judged side by side."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from corpus_cli.core.tasks import Executor
+from corpus_cli.stages.dedup import lsh_kernels
+from corpus_cli.stages.dedup.buckets import Buckets
+from corpus_cli.stages.dedup.contamination import Screening
+from corpus_cli.stages.dedup.exact import ShingleSets
+from corpus_cli.stages.dedup.judge_kernels import CONTAMINATED, NEXT, NUMBER, RECORD, SET_HIGH, SET_LOW, SET_SIZE, STATE
+from corpus_cli.stages.dedup.signatures import PIECE, Corpus
+from corpus_cli.stages.dedup.spills import read_spill, write_spill
+from corpus_cli.stages.kernels import preload
+
+MIN_GROUP = 100_000  # Documents of the corpus for each group. Fewer are judged sooner than they are split.
+ROOT_COST = 8  # Bytes of memory for each document: its root, and as much again for a run's links.
+
+
+@dataclass(frozen=True)
+class Group:
+    """For each run, how many of its rows are the group's. With no `starts` in its spill, they are all, or fewer."""
+
+    counts: np.ndarray
+    starts: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the verdicts rest on, whatever the threshold."""
+
+    corpus: Corpus
+    buckets: Buckets
+    screening: Screening | None
+    sets: ShingleSets | None
+
+    @property
+    def width(self) -> int:
+        return NEXT + self.buckets.lanes + self.corpus.num_perm
+
+    def are_contaminated(self, index: int, start: int, count: int) -> np.ndarray:
+        if not self.screening:
+            return np.zeros(count, bool)
+        return self.screening.read(index, start - self.corpus.starts[index], count) != 0
+
+    def shared_rows(self, run: range) -> Iterator[np.ndarray]:
+        """In pieces, a row (see `judge_kernels`) for each document of the run that shares a bucket."""
+        corpus, table, lanes = self.corpus, self.buckets.following(run), self.buckets.lanes
+        for index, start, count in corpus.pieces(run.start, run.stop):
+            following = table[start - run.start :][:count]
+            shared = np.flatnonzero(following.any(axis=1))
+            rows = np.empty((len(shared), self.width), np.uint32)
+            rows[:, :NEXT] = 0
+            rows[:, STATE] = CONTAMINATED * self.are_contaminated(index, start, count)[shared]
+            rows[:, NUMBER], rows[:, RECORD] = start + shared, corpus.documents(index, start, count)["record"][shared]
+            if self.sets:
+                places, sizes = read_spill(self.sets.spans, np.int64, 2 * start, 2 * count).reshape(-1, 2)[shared].T
+                rows[:, SET_LOW], rows[:, SET_HIGH], rows[:, SET_SIZE] = places & 0xFFFFFFFF, places >> 32, sizes
+            rows[:, NEXT : NEXT + lanes] = following[shared]
+            rows[:, NEXT + lanes :] = corpus.signatures(index, start, count)[shared]
+            yield rows
+
+    def rows(self, group: Group, run: range) -> Iterator[np.ndarray]:
+        """The group's share of `shared_rows`."""
+        if group.starts is None:
+            yield from self.shared_rows(run)
+            return
+        index, path = run.start >> self.buckets.shift, self.buckets.folder / f"rows-{run.start}"
+        stop = int(group.starts[index] + group.counts[index])
+        for start in range(group.starts[index], stop, PIECE):
+            values = read_spill(path, np.uint32, start * self.width, min(PIECE, stop - start) * self.width)
+            yield values.reshape(-1, self.width)
+
+
+def _find_roots(buckets: Buckets) -> None:
+    """For each document, the first one that any path of shared buckets leads to."""
+    roots = np.arange(buckets.documents, dtype=np.uint32)
+    for run in buckets.runs:
+        lsh_kernels.join_buckets(buckets.following(run).ravel(), buckets.lanes, run.start, roots)
+    lsh_kernels.flatten_roots(roots)
+    with write_spill(buckets.folder / "roots") as spill:
+        spill.write(roots)
+
+
+def _sort_rows(evidence: Evidence, groups: int, run: range) -> np.ndarray:
+    """Write the run's rows group by group, and return how many each has."""
+    folder, pieces = evidence.buckets.folder, list(evidence.shared_rows(run))
+    roots = read_spill(folder / "roots", np.uint32, run.start, len(run))
+    labels = (roots * np.uint32(0x9E3779B1)).astype(np.int64) * groups >> 32
+    owners = [labels[rows[:, NUMBER] - run.start] for rows in pieces]
+    with write_spill(folder / f"rows-{run.start}") as spill:
+        for group in range(groups):
+            for rows, its in zip(pieces, owners):
+                spill.write(rows[its == group])
+    return np.bincount(np.concatenate(owners), minlength=groups)
+
+
+def find_groups(evidence: Evidence, memory: int, executor: Executor) -> list[Group]:
+    buckets = evidence.buckets
+    groups = min(executor.workers, buckets.documents // MIN_GROUP)
+    if groups < 2 or buckets.documents * ROOT_COST > memory:
+        return [Group(np.array(list(map(len, buckets.runs)), np.int64))]
+    preload(lsh_kernels.spread_links)
+    executor.map(_find_roots, [buckets])
+    counts = np.array(executor.map(partial(_sort_rows, evidence, groups), buckets.runs))
+    return list(map(Group, counts.T, (counts.cumsum(axis=1) - counts).T))
