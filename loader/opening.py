@@ -58,7 +58,9 @@ def _named_vocabulary(options: Options, known: Vocabulary | None) -> Vocabulary:
             else read_receipt(pin, Vocabulary, partial(_is_derived, options.tokenizers))
         )
         if not (vocabulary and has_copy(options.tokenizers, vocabulary)):
-            write_receipt(pin, vocabulary := _find(name, tokens, options.tokenizers, known))
+            vocabulary = _find(name, tokens, options.tokenizers, known)
+            if read_receipt(pin, Vocabulary) != vocabulary:  # A warm cache may be read-only.
+                write_receipt(pin, vocabulary)
         elif (checked := rechecked(vocabulary, options.tokenizers)) != vocabulary:
             write_receipt(pin, vocabulary := checked)
         return vocabulary

@@ -45,8 +45,13 @@ def _take(stack: ExitStack, lock: Callable[..., None], file: int, kind: int, wai
             return False
         raise
     owner = os.getpid()
-    # A forked child holds the same open file. So closing is not enough, and the child must not unlock it.
-    stack.callback(lambda: os.getpid() == owner and lock(file, fcntl.F_UNLCK, False, *where))
+
+    @stack.callback
+    def unlock() -> None:
+        # A forked child holds the same open file. So closing is not enough, and the child must not unlock it.
+        if os.getpid() == owner:
+            lock(file, fcntl.F_UNLCK, True, *where)
+
     return True
 
 

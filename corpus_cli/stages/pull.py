@@ -1,7 +1,6 @@
 """Fetch a pushed workspace. Every file is checked against its manifest, and the manifests are written last."""
 
 import os
-import shutil
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from corpus_cli.core.pushed import contents, reading
 from corpus_cli.core.pushed.contents import EARLIER, MANIFEST, File
 from corpus_cli.core.pushed.places import Place
 from corpus_cli.core.pushed.reading import Snapshot
+from corpus_cli.core.scratch import sweep
 from corpus_cli.core.settings import Network
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
 from corpus_cli.core.workspace import Workspace
@@ -100,7 +100,9 @@ def pull(
             (root / path).unlink(missing_ok=True)
         for path, data in snapshot.json.items():
             write_bytes(root / path, data)
-        shutil.rmtree(root / reading.STAGING, ignore_errors=True)
+        sweep((root / reading.STAGING).glob("*"))
+        with suppress(OSError):  # Another node's transfers may be in it.
+            (root / reading.STAGING).rmdir()
     if refusals := [error for error in taken if isinstance(error, Refused)]:
         progress(f"{len(refusals):,} files that only where= and --where need were not to be had: {refusals[0]}.")
     sizes = [size for size in taken if isinstance(size, int)]

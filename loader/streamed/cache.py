@@ -6,6 +6,8 @@ builder at a time holds `build`. A builder claims its room before it writes, so 
 Processes that need different windows could fill the cache and wait for each other for ever. So one that finds no room
 lets go of what it has, and queues for `turn`. Only the holder of `turn` waits for room. If that lasts it takes
 `starved`, which asks the others to let go of the windows that they are not reading at that moment.
+
+The locks are backed by leases, so all this holds across nodes on any shared file system.
 """
 
 import os
@@ -26,6 +28,7 @@ from corpus_cli.core.files import locked
 from corpus_cli.core.scratch import clear_leftovers
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.tasks import advance
+from loader.streamed.leases import Leases, is_leased
 
 T = TypeVar("T")
 GRACE = 2.0  # Seconds for the other ranks to leave the last window by themselves.
@@ -83,6 +86,8 @@ class Cache:
         self._total, self._has_counted = self._locks / "total", False  # At least what the entries take, in bytes.
         self._held: list[int] = []  # The sizes of the entries that this loader needs now.
         self._guard = threading.Lock()
+        self._leased = Leases().locked
+        self._locked = locked if limit is None else self._leased  # With no limit nothing is evicted, or counted.
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._guard:
@@ -100,21 +105,21 @@ class Cache:
         if self.limit is None:
             return False
         with suppress(BlockingIOError), locked(self._locks / "starved", shared=True, wait=False):
-            return False
+            return is_leased(self._locks / "starved")
         return True
 
     @contextmanager
     def _use(self, entry: CacheEntry[T], claim: Callable[[Path, int], int] | None) -> Iterator[tuple[T, Path]]:
         """It raises BlockingIOError if the entry is not there, and another builds it or there is no `claim`."""
         folder = self._entries / entry.key
-        with locked(self._locks / f"{entry.key}.use", shared=True):
+        with self._locked(self._locks / f"{entry.key}.use", shared=True):
             if (value := entry.load(folder)) is None:
                 if not claim:
                     raise BlockingIOError
-                with locked(self._locks / f"{entry.key}.build", wait=False):
+                with self._leased(self._locks / f"{entry.key}.build", wait=False):
                     if (value := entry.load(folder)) is None:
                         value = self._build(entry, folder, claim)
-            with suppress(PermissionError):  # Another user's entry.
+            with suppress(OSError):  # Another user's entry, or a read-only cache.
                 os.utime(folder, (now := time.time(), now))
             yield value, folder
 
@@ -139,7 +144,7 @@ class Cache:
         """Make room for an entry of `size`, evicting the least recently used ones that nobody uses."""
         if spare_since is None:
             self.check_room(sum(self._held) + size)
-        with locked(self._locks / "room"):
+        with self._locked(self._locks / "room"):
             folder.mkdir(parents=True, exist_ok=True)
             granted = size + size // 4  # Some to grow into.
             if self.limit is None:
@@ -172,7 +177,7 @@ class Cache:
         for place, (used, other, taken) in enumerate(others):
             if total <= most - slack * (2 * place < len(others)) or (spare_since is not None and used >= spare_since):
                 break
-            with suppress(BlockingIOError), locked(self._locks / f"{other.name}.use", wait=False):
+            with suppress(BlockingIOError), self._locked(self._locks / f"{other.name}.use", wait=False):
                 shutil.rmtree(other)
                 total -= taken
         self._has_counted = True
@@ -183,7 +188,7 @@ class Cache:
 
     def _settle(self, folder: Path) -> None:
         """From now on an entry takes what its files do, and not what it claimed."""
-        with locked(self._locks / "room"):
+        with self._locked(self._locks / "room"):
             if (folder / "claim").exists() and (others := self._others_take(folder)) is not None:
                 self._total.write_text(str(others + _file_bytes(folder)))
             (folder / "claim").unlink(missing_ok=True)
@@ -194,7 +199,7 @@ class Cache:
             with suppress(NoRoom):
                 return self._claim(folder, size)
             if waited > GRACE and not self.is_starved():
-                starving.enter_context(locked(self._locks / "starved"))
+                starving.enter_context(self._locked(self._locks / "starved"))
         raise CorpusError(
             f"{self.folder} is full of blocks that other processes use; raise cache_limit, or give each job its own "
             "cache_dir"
@@ -218,7 +223,7 @@ class Cache:
         with ExitStack() as turn:
             for _ in tries():
                 with suppress(BlockingIOError):
-                    turn.enter_context(locked(self._locks / "turn", wait=False))
+                    turn.enter_context(self._locked(self._locks / "turn", wait=False))
                     break
             return self._gather(entries, stack, partial(self._await_room, turn), gives_way=False)
 

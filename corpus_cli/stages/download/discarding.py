@@ -9,12 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corpus_cli.core.chain import Chain
+from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, locked, write_bytes
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.folders.left_out import LeftOut
 from corpus_cli.core.manifest import DownloadManifest, FilterManifest, RawShard, Vouched
 from corpus_cli.core.net.fetch import Receipt, receipt_path
 from corpus_cli.core.net.ranges import describe
+from corpus_cli.core.net.refusals import Exhausted
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.urls import is_http
 from corpus_cli.core.receipts import read_receipt, write_receipt
@@ -72,7 +74,24 @@ def _recalled(path: Path, key: str, wanted: Wanted, destination: Path) -> Taken 
 
 
 def take_and_let_go(workspace: Workspace, condense: Condense, wanted: Wanted) -> Taken | str:
-    file, settings, fetched = wanted.file, wanted.settings, []
+    """Where locks hold within a node, another builder may let the file go under us. By then it has done the work."""
+    destination = workspace.raw / wanted.file.stored_name
+
+    def was_let_go() -> bool:
+        return receipt_path(destination).with_suffix(".seen.json").exists() and not destination.exists()
+
+    try:
+        if not isinstance(result := _take_and_let_go(workspace, condense, wanted), str) or not was_let_go():
+            return result
+    except (CorpusError, OSError) as error:
+        if isinstance(error, Exhausted) or not was_let_go():
+            raise
+    return _take_and_let_go(workspace, condense, wanted)
+
+
+def _take_and_let_go(workspace: Workspace, condense: Condense, wanted: Wanted) -> Taken | str:
+    file, settings = wanted.file, wanted.settings
+    fetched: list[int] = []
     destination = workspace.raw / file.stored_name
     path = receipt_path(destination).with_suffix(".seen.json")
     key = fingerprint(file.source, settings.read, file.origin, file.reading)
