@@ -21,7 +21,7 @@ setup: .venv/.installed
 	touch $@
 
 .venv/.developing: .venv/.installed
-	$(BIN)/pip install --quiet --editable ".[dev,ray,s3,gigatoken]"
+	$(BIN)/pip install --quiet --editable ".[dev,ray,slurm,s3,gigatoken]"
 	touch $@
 
 # The release that transformers requires. On PYTHONPATH it stands in front of the installed one.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from corpus_cli.core.settings import DedupSettings, DownloadSettings, Network, ReadSettings, TokenizeSettings
     from corpus_cli.core.tasks import Step
     from corpus_cli.core.workspace import Workspace
-    from corpus_cli.executors import Processes, Ray, Threads
+    from corpus_cli.executors import Processes, Ray, Slurm, Threads
     from corpus_cli.recipe import read_recipe
     from corpus_cli.stages.audit import explain
     from corpus_cli.stages.build import Recipe, build, recipe_of
@@ -48,7 +48,7 @@ _MODULES = {
     "core.settings": "DedupSettings DownloadSettings Network ReadSettings TokenizeSettings",
     "core.tasks": "Step",
     "core.workspace": "Workspace",
-    "executors": "Processes Ray Threads",
+    "executors": "Processes Ray Slurm Threads",
     "recipe": "read_recipe",
     "stages.audit": "explain",
     "stages.build": "Recipe build recipe_of",

@@ -14,6 +14,7 @@ import typer
 import corpus_cli
 from corpus_cli.commands import display, download, filter, looking, making, overriding, sharing, tending
 from corpus_cli.commands.help import Command, Commands
+from corpus_cli.commands.slurm_flags import with_slurm_flags
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import DISK_FULL
 
@@ -63,7 +64,7 @@ _PANELS: dict[str, list[Any]] = {
 }
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(cls=Command, rich_help_panel=panel)(_guarded(command))
+        app.command(cls=Command, rich_help_panel=panel)(_guarded(with_slurm_flags(command)))
 
 
 def _show_version(is_asked: bool) -> None:

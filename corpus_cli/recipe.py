@@ -43,7 +43,7 @@ _RUN_FLAGS = ("dir", "workers", "executor", "ray_address", "lock")  # They say h
 
 
 def _misplaced(key: str) -> str | None:
-    if key in _RUN_FLAGS:
+    if key in _RUN_FLAGS or key.startswith("slurm_"):
         return f"give it to `corpus build` as --{key.replace('_', '-')}"
     return next((f"it belongs under [{stage}]" for stage, keys in _KEYS.items() if key in keys), None)
 

@@ -229,3 +229,9 @@ def test_a_node_that_cannot_see_the_workspace_is_named_before_any_work(cluster, 
     assert (code, answer["error"].count("cannot see the workspace")) == (1, 1)
     assert "blind" in answer["error"] and str(tmp_path / "data") in answer["error"]
     assert not list((tmp_path / "data").iterdir())
+
+
+def test_a_node_with_another_version_is_named_before_any_work(cluster, local, tmp_path):
+    script = "import runpy, corpus_cli; corpus_cli.__version__ = '9.9'; runpy.run_module('corpus_cli')"
+    code, answer = cluster.run("download", *local[0], "--dir", tmp_path, program=[sys.executable, "-c", script])
+    assert code == 1 and "where the driver has 9.9" in answer["error"] and not list(tmp_path.iterdir())

@@ -100,6 +100,7 @@ def test_keys_match_the_flags(stage):
     of_one_run = {"dir", "json", "workers", "executor", "ray-address", "lock", "dry-run", "no-decontaminate"}
     of_one_run |= {"subset", "clear"}  # A recipe has a table for each subset.
     flags = {option.opts[0].removeprefix("--") for option in get_command(app).commands[stage].params} - of_one_run
+    flags = {flag for flag in flags if not flag.startswith("slurm-")}
     table = FULL.partition(f"[{stage}]\n")[2].partition("\n[")[0]
     assert {key.replace("_", "-") for key in re.findall(r"^(\S+) =", table, re.MULTILINE)} == flags
 

@@ -20,6 +20,7 @@ from corpus_cli.commands.flags import (
     setting,
     with_flags,
 )
+from corpus_cli.commands.slurm_flags import NO_SLURM, SlurmFlags
 from corpus_cli.core.files import user_path
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest import FilterManifest
@@ -92,6 +93,7 @@ def download(
     workers: Workers = None,
     executor: ExecutorName = "local",
     ray_address: RayAddress = None,
+    slurm: SlurmFlags = NO_SLURM,
     as_json: Json = False,
 ) -> None:
     """Fetch and verify shards, then filter and dedup as last time. With no source, take the last ones again."""
@@ -120,7 +122,7 @@ def download(
     )
     settings, discards = with_flags(settings, discard_raw=discard_raw), is_discarding(workspace, discard_raw)
     filters = _filters(workspace) if (dedups or discards) and not dry_run else None
-    computing, transfers = executors(workspace, executor, ray_address, workers)
+    computing, transfers = executors(workspace, executor, ray_address, workers, slurm)
     if dry_run:
         with display.progress() as progress:
             files = stage.list_sources(workspace, settings, transfers, progress)

@@ -6,6 +6,7 @@ from typer import Option
 
 from corpus_cli.commands import display, summaries
 from corpus_cli.commands.flags import DATA, Dir, ExecutorName, Json, RayAddress, Workers, executors, remembered
+from corpus_cli.commands.slurm_flags import NO_SLURM, SlurmFlags
 from corpus_cli.core.errors import suggestion
 from corpus_cli.core.filter_settings import FilterSettings, listed
 from corpus_cli.core.manifest import DedupManifest
@@ -88,6 +89,7 @@ def filter(
     workers: Workers = None,
     executor: ExecutorName = "local",
     ray_address: RayAddress = None,
+    slurm: SlurmFlags = NO_SLURM,
     as_json: Json = False,
 ) -> None:
     """Remove and edit documents by rules, then dedup. A step that is not given stays as it was; '' turns one off."""
@@ -117,7 +119,7 @@ def filter(
     elif subset and filters.common:
         display.tell(f"{subset} has no steps of its own, so the common ones serve it; --rules '' would give it none.")
     require(filters.each or clear, "name a step, as in `corpus filter --rules fineweb`; see `corpus filter --help`")
-    computing, _ = executors(workspace, executor, ray_address, workers)
+    computing, _ = executors(workspace, executor, ray_address, workers, slurm)
     with display.progress() as progress, workspace.writing():
         if filters.each:
             summary, text = summaries.filter_result(stage.filter(workspace, filters, computing, progress))

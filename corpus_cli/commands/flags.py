@@ -8,6 +8,7 @@ import msgspec
 from typer import Option
 
 from corpus_cli.commands import display
+from corpus_cli.commands.slurm_flags import NO_SLURM, SlurmFlags
 from corpus_cli.core.errors import as_flag
 from corpus_cli.core.settings import Settings, require, require_choice
 
@@ -21,7 +22,9 @@ DATA = Path("data")
 Dir = Annotated[Path, Option("--dir", envvar="CORPUS_DIR", help="The workspace.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON summary on stdout.")]
 Workers = Annotated[int | None, Option(min=1, max=100_000, help="Tasks at a time.", show_default="the usable cores")]
-ExecutorName = Annotated[str, Option("--executor", help="local, or ray for a cluster on a shared file system.")]
+ExecutorName = Annotated[
+    str, Option("--executor", help="local; or ray or slurm, for a cluster on a shared file system.")
+]
 RayAddress = Annotated[str | None, Option(help="The Ray cluster.", show_default="the one running here")]
 SubsetName = Annotated[str | None, Option("--subset", help="Only this subset.")]
 LockFile = Annotated[Path | None, Option("--lock", help="Fail on any difference from this lock.")]
@@ -58,13 +61,28 @@ def _as_typed(name: str, value: object) -> str:
 
 
 def executors(
-    workspace: "Workspace", name: str, address: str | None, workers: int | None
+    workspace: "Workspace", name: str, address: str | None, workers: int | None, slurm: SlurmFlags = NO_SLURM
 ) -> tuple["Executor", "Executor"]:
     """One executor for computing, and one for transfers."""
-    from corpus_cli.executors import Processes, Ray, Threads
+    from corpus_cli.executors import Processes, Ray, Slurm, Threads
 
-    require_choice("--executor", name, ("local", "ray"))
+    require_choice("--executor", name, ("local", "ray", "slurm"))
     require(name == "ray" or not address, "--ray-address goes with --executor ray")
+    for field, value in slurm._asdict().items():
+        require(name == "slurm" or value is None, f"--slurm-{field} goes with --executor slurm")
+    if name == "slurm":
+        jobs = Slurm(
+            workspace.root,
+            slurm.partition,
+            slurm.time,
+            slurm.memory,
+            account=slurm.account,
+            cpus=slurm.cpus,
+            options=slurm.option or (),
+            workers=workers,
+            progress=lambda news: display.tell(str(news)),
+        )
+        return jobs, jobs
     if name == "ray":
         display.reserve_stdout()  # Ray prints the news of a lost node there.
         cluster = Ray(workspace.root, address, workers)

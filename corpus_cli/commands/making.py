@@ -19,6 +19,7 @@ from corpus_cli.commands.flags import (
     remembered,
     setting,
 )
+from corpus_cli.commands.slurm_flags import NO_SLURM, SlurmFlags
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.manifest import DedupManifest, TokenizeManifest
 from corpus_cli.core.settings import (
@@ -61,6 +62,7 @@ def dedup(
     workers: Workers = None,
     executor: ExecutorName = "local",
     ray_address: RayAddress = None,
+    slurm: SlurmFlags = NO_SLURM,
     as_json: Json = False,
 ) -> None:
     """Judge the downloaded documents again. A setting that is not given keeps its last value."""
@@ -85,7 +87,7 @@ def dedup(
         memory=None if memory is None else parse_size(memory),
     )
     with display.progress() as progress:
-        done = dedup(workspace, settings, executors(workspace, executor, ray_address, workers)[0], progress)
+        done = dedup(workspace, settings, executors(workspace, executor, ray_address, workers, slurm)[0], progress)
     display.result(as_json, *summaries.dedup_result(done))
 
 
@@ -107,6 +109,7 @@ def tokenize(
     workers: Workers = None,
     executor: ExecutorName = "local",
     ray_address: RayAddress = None,
+    slurm: SlurmFlags = NO_SLURM,
     as_json: Json = False,
 ) -> None:
     """Turn the kept documents into HDF5 token shards. A setting that is not given keeps its last value."""
@@ -128,7 +131,7 @@ def tokenize(
         chat_template=chat_template,
     )
     with display.progress() as progress:
-        done = tokenize(workspace, settings, executors(workspace, executor, ray_address, workers)[0], progress)
+        done = tokenize(workspace, settings, executors(workspace, executor, ray_address, workers, slurm)[0], progress)
     display.result(as_json, *summaries.tokenize_result(done))
 
 
@@ -142,6 +145,7 @@ def build(
     workers: Workers = None,
     executor: ExecutorName = "local",
     ray_address: RayAddress = None,
+    slurm: SlurmFlags = NO_SLURM,
     as_json: Json = False,
 ) -> None:
     """Run every stage of a recipe that is not current."""
@@ -156,7 +160,7 @@ def build(
         plan = recipe_of(workspace.lock, python or ())
     else:
         raise UsageError("give a recipe, as in `corpus build configs/demo.toml`, or --lock FILE")
-    computing, transfers = executors(workspace, executor, ray_address, workers)
+    computing, transfers = executors(workspace, executor, ray_address, workers, slurm)
     with display.progress() as progress:
         done = build(workspace, plan, computing, progress, transfers)
     summary, text = summaries.tokenize_result(done)
@@ -173,6 +177,7 @@ def export(
     workers: Workers = None,
     executor: ExecutorName = "local",
     ray_address: RayAddress = None,
+    slurm: SlurmFlags = NO_SLURM,
     as_json: Json = False,
 ) -> None:
     """Write the kept records, or their ids, for other tools."""
@@ -181,7 +186,7 @@ def export(
     workspace = Workspace(dir)
     out = out or workspace.root / "export" / "-".join(filter(None, (format, subset)))
     with display.progress() as progress:
-        computing, _ = executors(workspace, executor, ray_address, workers)
+        computing, _ = executors(workspace, executor, ray_address, workers, slurm)
         files = export(
             workspace, format, out, computing, progress, subset=subset, measures=measures, drop_mask=drop_mask
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 Tick = Callable[[int], None]
+MAX_DOCUMENTS_IN_DRIVER = 500_000  # A few seconds of one core, and some hundred megabytes.
 
 
 class Step(NamedTuple):
@@ -98,3 +99,13 @@ class Serial:
 
 
 SERIAL = Serial()
+
+
+def is_optional(item: object) -> bool:
+    """Whether an executor may leave an item of a map out, or end its task early. Nobody reads its result."""
+    return getattr(item, "is_optional", False)
+
+
+def unless_small(executor: Executor, documents: int) -> Executor:
+    """For a step that reads no text: on few documents it is over sooner than a job would leave a cluster's queue."""
+    return SERIAL if hasattr(executor, "queues") and documents <= MAX_DOCUMENTS_IN_DRIVER else executor

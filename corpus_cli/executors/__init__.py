@@ -2,5 +2,6 @@
 
 from corpus_cli.executors.local import Processes, Threads, usable_cores
 from corpus_cli.executors.ray import Ray
+from corpus_cli.executors.slurm import Slurm
 
-__all__ = ["Processes", "Ray", "Threads", "usable_cores"]
+__all__ = ["Processes", "Ray", "Slurm", "Threads", "usable_cores"]

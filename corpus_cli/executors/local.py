@@ -6,9 +6,10 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -99,14 +100,31 @@ def _start_worker(done: Any) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _count(amount: int) -> None:
+def count_work(amount: int) -> None:
     with _done.get_lock():
         _done.value += amount
 
 
 def _run(task: Callable[[T], R], item: T) -> R:
-    with advancing(_count):
+    with advancing(count_work):
         return task(item)
+
+
+@contextmanager
+def worker_pool(workers: int) -> Iterator[tuple[ProcessPoolExecutor, Callable[[], int]]]:
+    """Processes, and a function that sums what they passed to `count_work`. Tasks that outlast the block are killed."""
+    # A fork starts at once, with the imports done. It is safe only where no other thread can hold a lock.
+    can_fork = sys.platform == "linux" and threading.active_count() == 1
+    context = multiprocessing.get_context("fork" if can_fork else "spawn")
+    done = context.Value("q", 0)
+    pool, is_busy = ProcessPoolExecutor(workers, context, _start_worker, (done,)), True
+    try:
+        yield pool, lambda: done.get_obj().value  # Without the lock, which a killed worker may hold.
+        is_busy = bool(pool._pending_work_items)
+    finally:
+        for process in list(pool._processes.values()) if is_busy else ():
+            process.kill()
+        pool.shutdown(cancel_futures=True)
 
 
 class Processes:
@@ -125,29 +143,19 @@ class Processes:
     def map(self, task: Callable[[T], R], items: Sequence[T], tick: Tick = silent) -> list[R]:
         if min(self.workers, len(items)) <= 1:
             return SERIAL.map(task, items, tick)
-        # A fork starts at once, with the imports done. It is safe only where no other thread can hold a lock.
-        can_fork = sys.platform == "linux" and threading.active_count() == 1
-        context = multiprocessing.get_context("fork" if can_fork else "spawn")
-        done, reported = context.Value("q", 0), 0
-        pool = ProcessPoolExecutor(min(self.workers, len(items)), context, _start_worker, (done,))
         try:
-            futures = [pool.submit(_run, task, item) for item in items]
-            waiting = set(futures)
-            while waiting:
-                finished, waiting = wait(waiting, POLL_SECONDS, FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()
-                total = done.get_obj().value  # Without the lock, which a killed worker may hold.
-                tick(total - reported)
-                reported = total
-            return [future.result() for future in futures]
-        except BaseException as error:
-            for process in list(pool._processes.values()):
-                process.kill()
-            if isinstance(error, BrokenProcessPool):
-                raise CorpusError(
-                    "a worker was killed, perhaps for want of memory; run the same command again, with fewer --workers"
-                ) from None
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
+            with worker_pool(min(self.workers, len(items))) as (pool, work_done):
+                futures = [pool.submit(_run, task, item) for item in items]
+                waiting, reported = set(futures), 0
+                while waiting:
+                    finished, waiting = wait(waiting, POLL_SECONDS, FIRST_EXCEPTION)
+                    for future in finished:
+                        future.result()
+                    total = work_done()
+                    tick(total - reported)
+                    reported = total
+                return [future.result() for future in futures]
+        except BrokenProcessPool:
+            raise CorpusError(
+                "a worker was killed, perhaps for want of memory; run the same command again, with fewer --workers"
+            ) from None

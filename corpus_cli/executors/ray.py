@@ -10,30 +10,28 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.scratch import unique_name
 from corpus_cli.core.settings import require
-from corpus_cli.core.tasks import Tick, advancing, silent
+from corpus_cli.core.tasks import Tick, silent
+from corpus_cli.executors.nodes import BLIND, Outcome, look_again, other_release, refusal, release, run_task
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def _run_remotely(task: Callable[[T], R], item: T) -> tuple[R | Exception, int, bool]:
-    """The result or a user's error, the work done, and whether it failed. Ray would wrap the error in a traceback."""
-    done = 0
-
-    def count(amount: int) -> None:
-        nonlocal done
-        done += amount
-
+def _run_remotely(task: Callable[[T], R], item: T, name: str, release: str, root: Path) -> Outcome | Exception:
+    """The outcome, or a user's error, which Ray would wrap in a traceback."""
+    if trouble := other_release(release):  # The node has joined since the start.
+        return refusal([f"node {socket.gethostname()} {trouble}"], root)
     try:
-        with advancing(count):
-            return task(item), done, False
+        return run_task(task, item, name, silent)
     except (CorpusError, OSError) as error:
-        return error, done, True
+        return error
 
 
-def _trouble(probe: str) -> str | None:
-    return None if os.path.exists(probe) and os.access(os.path.dirname(probe), os.W_OK) else "cannot see the workspace"
+def _trouble(probe: str, release: str) -> str | None:
+    is_seen = os.path.exists(probe) and os.access(os.path.dirname(probe), os.W_OK)
+    return other_release(release) or (None if is_seen else BLIND)
 
 
 class Ray:
@@ -70,7 +68,8 @@ class Ray:
         if not nodes:
             raise CorpusError("the Ray cluster has no node with a CPU; start one")
         self.workers = workers or int(sum(node["Resources"]["CPU"] for node in nodes))
-        self._check(Path(root).resolve(), nodes)
+        self._root = Path(root).resolve()
+        self._check(self._root, nodes)
 
     def _check(self, root: Path, nodes: list[dict[str, Any]]) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -80,12 +79,12 @@ class Ray:
         probe.touch()
         try:
             pins = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-            answers = [look.options(num_cpus=0, scheduling_strategy=pin).remote(str(probe)) for pin in pins]
+            answers = [look.options(num_cpus=0, scheduling_strategy=pin).remote(str(probe), release()) for pin in pins]
             for node, answer in zip(nodes, answers):
                 try:
                     trouble = self._ray.get(answer)
                 except self._ray.exceptions.RayTaskError:
-                    trouble = "cannot import corpus"
+                    trouble = "has no corpus, or another version of it"
                 except self._ray.exceptions.RayError:
                     trouble = None  # It has left the cluster since.
                 if trouble:
@@ -95,24 +94,24 @@ class Ray:
         finally:
             probe.unlink()
         if faults:
-            raise CorpusError(f"{'; '.join(faults)}. Each node needs corpus installed, and {root} at that same path")
+            raise refusal(faults, root)
 
     def map(self, task: Callable[[T], R], items: Sequence[T], tick: Tick = silent) -> list[R]:
         ray = self._ray
         run = ray.remote(max_retries=self.RETRIES, scheduling_strategy="SPREAD")(_run_remotely)
         pending, results = list(enumerate(items))[::-1], {}
+        name = unique_name()
         running: dict[Any, int] = {}
         try:
             while pending or running:
                 while pending and len(running) < self.workers:
                     index, item = pending.pop()
-                    running[run.remote(task, item)] = index
+                    running[run.remote(task, item, f"{name}-{index}", release(), self._root)] = index
                 [ready], _ = ray.wait(list(running))
-                result, done, failed = ray.get(ready)
-                if failed:
-                    raise result
-                results[running.pop(ready)] = result
-                tick(done)
+                if isinstance(outcome := ray.get(ready), Exception):
+                    raise outcome
+                results[running.pop(ready)] = outcome.result
+                tick(outcome.work)
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
@@ -122,4 +121,5 @@ class Ray:
         finally:
             for reference in running:
                 ray.cancel(reference, force=True)
+        look_again(self._root)
         return [results[index] for index in range(len(items))]

@@ -57,7 +57,7 @@ def build(
     Args:
         workspace: Where to build. If it has a lock, a result that differs from the lock is refused.
         recipe: A `Recipe`, or what `read_recipe` gives.
-        executor: Runs the tasks: `Processes()` or `Ray(...)`. By default they run in the caller.
+        executor: Runs the tasks: `Processes()`, `Ray(...)` or `Slurm(...)`. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
         download_executor: Runs the transfers, such as `Threads()`. By default, `executor` does.
 

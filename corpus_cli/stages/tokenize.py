@@ -103,7 +103,7 @@ class _Tokenizing(ShardTask[_Receipt]):
         tally, template = Tally(), partial(self._template, shard)
         if shard.part:  # The shard's cores are shared among its parts.
             threads = max(1, threads * shard.part.raw_bytes // shard.raw.raw_bytes)
-        engines.set_threads(threads)
+        engines.set_threads(min(threads, os.cpu_count() or 1))  # On a cluster, `threads` counts other nodes' cores too.
         encode = DocumentEncoder(shard.root / "tokens", self.vocabulary, self.engine, shard.raw.name, template)
         with self._writing(shard, receipt_path) as (writers, skipped):
             for batch in (documents := shard.documents(skipped=skip_writer(skipped))):
@@ -192,7 +192,7 @@ def tokenize(
     Args:
         workspace: The stages before this one must be current.
         settings: The tokenizer, its EOS and BOS, the chat template, and the validation split.
-        executor: Runs the tasks: `Processes()` or `Ray(...)`. By default they run in the caller.
+        executor: Runs the tasks: `Processes()`, `Ray(...)` or `Slurm(...)`. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
 
     Returns:

@@ -15,7 +15,7 @@ from corpus_cli.core.manifest import DedupManifest, Stored
 from corpus_cli.core.settings import DedupSettings
 from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tables import stored_file, write_skipped
-from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker, unless_small
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup import amending
 from corpus_cli.stages.dedup.buckets import find_buckets
@@ -51,8 +51,9 @@ def gather_evidence(
         sets = evaluation_sets(settings)
         screening = screen_shards(workspace, shards, sets, settings.decontaminate_width, executor, progress)
         corpus, signed = sign_shards(workspace, shards, settings, executor, progress)
-        corpus, screening = without_filtered(corpus, screening, shards, executor)
-        buckets = find_buckets(corpus, settings, executor, progress)
+        matching = unless_small(executor, corpus.starts[-1])
+        corpus, screening = without_filtered(corpus, screening, shards, matching)
+        buckets = find_buckets(corpus, settings, matching, progress)
         shingles = None
         if settings.exact:
             shingles = collect_sets(corpus, shards, buckets, settings, executor, progress)
@@ -91,7 +92,7 @@ def dedup(
     Args:
         workspace: The stages before this one must be current.
         settings: The shingles, the threshold, the evaluation sets and the memory budget.
-        executor: Runs the tasks: `Processes()`, `Threads()` or `Ray(...)`. By default they run in the caller.
+        executor: Runs the tasks: `Processes()`, `Ray(...)` or `Slurm(...)`. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
 
     Returns:
@@ -122,12 +123,13 @@ def dedup(
         workspace.begin(DedupManifest)
         with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, signed):
             tick = ticker(progress, "judge", evidence.buckets.documents, "documents")
-            groups = find_groups(evidence, settings.memory, executor)
-            verdicts = judge(evidence, groups, settings.threshold, settings.memory, executor, tick)
+            judging = unless_small(executor, evidence.buckets.documents)
+            groups = find_groups(evidence, settings.memory, judging)
+            verdicts = judge(evidence, groups, settings.threshold, settings.memory, judging, tick)
             found = None
             if hashing := LineHashing.of(settings):
                 hashed = run_on_shards(hashing, shards, executor, progress).receipts
-                found = find_cuts(evidence.corpus, hashed, verdicts, settings.memory, executor, progress)
+                found = find_cuts(evidence.corpus, hashed, verdicts, settings.memory, judging, progress)
             lists = [(shard.raw.name, its.skipped) for shard, its in zip(shards, evidence.corpus.shards)]
             listed = getattr(parent, "skipped", None)  # By the first stage that read the shards.
             # The tables take their names only once the lock, if there is one, has accepted the manifest.

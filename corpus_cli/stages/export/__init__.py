@@ -107,7 +107,7 @@ def export(
         workspace: Its stages must be current; `jsonl` and `parquet` need no `tokenize`.
         format: `jsonl` or `parquet` for records; `megatron`, `nanogpt` or `llmc` for ids.
         out: The folder to write to. Several subsets each get a folder of their name in it.
-        executor: Runs the tasks: `Processes()` or `Ray(...)`. By default they run in the caller.
+        executor: Runs the tasks: `Processes()`, `Ray(...)` or `Slurm(...)`. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
         subset: Export only this subset.
         measures: Add each document's measures to its record, as fields.

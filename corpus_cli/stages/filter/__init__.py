@@ -38,7 +38,7 @@ def filter(
         workspace: Its download must have finished.
         settings: The steps, in place of the last ones. `Filters` replaces those of every subset too. By default, the
             last ones again.
-        executor: Runs the tasks: `Processes()` or `Ray(...)`. By default they run in the caller.
+        executor: Runs the tasks: `Processes()`, `Ray(...)` or `Slurm(...)`. By default they run in the caller.
         progress: Is called with each `Step`, and with sentences for the user.
         subset: Make `settings` this subset's own. Without it, they serve every subset that has none.
 

@@ -23,7 +23,7 @@ from corpus_cli.core.receipts import cached
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tables import StoredWriter, changed, stored_file, write_skipped
-from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
+from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker, unless_small
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download.discarding import Condense, fetch_again
 from corpus_cli.stages.filter.judging import Judge, Verdicts
@@ -204,8 +204,8 @@ def run_filters(
             _check_types(its.judging.condition, schema)
     workspace.begin(FilterManifest)
     judges = {subset: Judge(its.judging, schemas[its]) for subset, its in steps.items()}
-    tick = ticker(progress, "judge", sum(m.counts.documents for m in measured), "documents")
-    executor = _able(executor, keeper.measure) if download.discard_raw else executor
+    tick = ticker(progress, "judge", documents := sum(m.counts.documents for m in measured), "documents")
+    executor = _able(executor, keeper.measure) if download.discard_raw else unless_small(executor, documents)
     try:
         tasks = list(zip(range(len(shards)), shards, made))
         results = executor.map(partial(_judge, judges, keeper, workspace.scratch), tasks, tick)

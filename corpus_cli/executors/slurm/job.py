@@ -1,0 +1,105 @@
+"""What runs in a Slurm job: it claims items, one for each idle core, until none is left."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.tasks import is_optional
+from corpus_cli.executors.local import count_work, worker_pool
+from corpus_cli.executors.nodes import Outcome, other_release, run_task
+from corpus_cli.executors.slurm.exchange import Ended, Event, Exchange, Failed, Finished, Started, Worked
+
+POLL_SECONDS = 0.2
+PAUSE_AFTER = 3.0  # Seconds without a sign of the driver, after which no task is begun.
+REPORT_SECONDS = 1.0
+
+
+class _Driver:
+    """What a job knows of it. Only a beat that the job has seen change counts, so clocks need not agree."""
+
+    def __init__(self, exchange: Exchange, job: str, patience: float) -> None:
+        self._exchange, self._job, self._patience = exchange, job, patience
+        self._beat, self._changed_at, self._has_changed = exchange.last_beat(), time.monotonic(), False
+
+    def is_gone(self) -> bool:
+        if (beat := self._exchange.last_beat()) and beat != self._beat:
+            self._beat, self._changed_at, self._has_changed = beat, time.monotonic(), True
+        return time.monotonic() - self._changed_at > self._patience
+
+    @property
+    def wants_work(self) -> bool:
+        return self._has_changed and time.monotonic() - self._changed_at < PAUSE_AFTER and self._job in self._beat
+
+    @property
+    def has_replaced_us(self) -> bool:
+        return self._has_changed and self._job not in self._beat
+
+
+def _node() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _failure(error: BaseException) -> Failed:
+    if not isinstance(error, CorpusError | OSError):  # A pickle loses the traceback, which a bug's report needs.
+        error.add_note(f"On {_node()}: {error.__cause__}")
+    return Failed(error)
+
+
+def _work(exchange: Exchange, job: str, seat: int, cores: int, done: set[int], driver: _Driver) -> list[Event]:
+    """Run tasks, and return the last events once every worker has stopped."""
+    task, items = exchange.tasks()
+
+    def claims(optional: bool) -> Iterator[int]:
+        wanted = (index for index, item in enumerate(items) if is_optional(item) == optional and index not in done)
+        return filter(partial(exchange.claim, seat=seat), wanted)
+
+    needed, spare = claims(optional=False), claims(optional=True)
+    running: dict[Future[Outcome], int] = {}
+    events: list[Event] = []
+    reported_at = 0.0
+    with worker_pool(cores) as (pool, work_done):
+        while not (driver.is_gone() or driver.has_replaced_us):
+            while driver.wants_work and len(running) < cores:
+                if (index := next(needed, None)) is None:
+                    # Optional items only fill the cores of a job that has to go on anyway.
+                    if all(is_optional(items[its]) for its in running.values()):
+                        return [*events, Ended(None)]
+                    if (index := next(spare, None)) is None:
+                        break
+                name = f"{exchange.folder.name}-{index}"
+                running[pool.submit(run_task, task, items[index], name, count_work)] = index
+            if events or time.monotonic() - reported_at > REPORT_SECONDS:
+                exchange.write(job, [Worked(work_done()), *events])
+                events, reported_at = [], time.monotonic()
+            if not running:
+                time.sleep(POLL_SECONDS / 4)
+            for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
+                index, error = running.pop(future), future.exception()
+                if not error:
+                    events.append(Finished(index, future.result()))
+                elif isinstance(error, BrokenProcessPool):
+                    return [*events, Ended("a worker was killed, perhaps for want of memory")]
+                else:
+                    return [*events, _failure(error)]
+    return [*events, Ended("it heard nothing from the driver")]
+
+
+def main(folder: str, job: str, seat: int, cores: int, done: set[int], release: str, patience: float) -> Any:
+    # submitit would ignore SIGTERM, and fail at Slurm's early warning. Here the driver replaces a job.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    exchange = Exchange(Path(folder))
+    with suppress(FileNotFoundError):  # The driver has ended, and cleared the folder.
+        exchange.write(job, [Started(_node(), trouble := other_release(release))])
+        if not trouble:
+            exchange.write(job, _work(exchange, job, seat, cores, done, _Driver(exchange, job, patience)))
+    os._exit(0)  # submitit would store a result, in a folder that the driver may be deleting.
