@@ -33,19 +33,19 @@ from benchmarks import (
 )
 from benchmarks.measure import BUILD, ROOT, Data
 
-OWN = [stages.download, stages.dedup, stages.tokenize, loaders.loaders, loaders.trillion, streaming.streaming]
-OWN += [streaming.crowded, stages.scale, stages.long_documents, many_documents.millions, compare.widths]
-OWN += [many_shards.many_shards, huge_file.huge_file, gpu.gpu]
-OWN += [small_files.small_files]
-OWN += [passages.passages, look_alikes.look_alikes]
-OWN += [conversations.conversations]
-OWN += [selecting.exclusions, selecting.selections, selecting.marks]
-OWN += [filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit]
-OWN += [steering.steering]
-OWN += [streaming.first_batch, streaming.limited_cache, stages.beside_transformers, same_ids.same_ids]
-OWN += [cold.cold, remote.remote, remote.verifying]
-PEERS = [compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers]
-PEERS += [filtering.filter_peers, web.web_peers]
+OWN = [
+    *(stages.download, stages.dedup, stages.tokenize, stages.beside_transformers, stages.scale, same_ids.same_ids),
+    *(huge_file.huge_file, small_files.small_files, stages.long_documents, conversations.conversations),
+    *(many_documents.millions, look_alikes.look_alikes, passages.passages, compare.widths),
+    *(filter_steps.block_list, filter_steps.language_and_masking, looking.find, filtering.new_limit),
+    *(loaders.loaders, cold.cold, many_shards.many_shards, loaders.trillion, gpu.gpu, remote.remote, remote.verifying),
+    *(steering.steering, selecting.exclusions, selecting.selections, selecting.marks),
+    *(streaming.streaming, streaming.first_batch, streaming.limited_cache, streaming.crowded),
+]
+PEERS = [
+    *(compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers),
+    *(filtering.filter_peers, web.web_peers),
+]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}
 
 

@@ -26,7 +26,8 @@ def follow(name, folder, places=None, inside=()):
         assert count
     for shared in ("examples", "configs", "manifests"):
         (folder / shared).symlink_to(ROOT / shared)
-    env, printed = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}, ""
+    path, printed = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", ""
+    env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"}  # Threads that spin slow the tests beside them.
     for language, blocks in groupby(re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL), itemgetter(0)):
         code = "".join(code for _, code in blocks)
         command = {"sh": ["sh", "-ec", code], "python": [sys.executable, "-c", code]}[language]

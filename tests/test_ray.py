@@ -22,6 +22,7 @@ from tests.servers.crawl import Crawl
 from tests.support import CORPUS, prose, write_shards
 from tests.test_discarding import bulk, write_recipe
 
+pytestmark = pytest.mark.integration
 ADDRESS, SERVER = "127.0.0.1:6379", "http://127.0.0.1:8000"
 SETTINGS = {
     "RAY_AUTH_MODE": "token",

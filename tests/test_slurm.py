@@ -19,6 +19,7 @@ from loader import TokenLoader
 from tests.servers.slurm import running_slurm
 from tests.streams import wait_for
 from tests.support import corpus, prose, write_shards
+from tests.test_guides import follow
 from tests.test_ray import GATED_SERVER, SERVER, finish, recipe, running
 
 pytestmark = pytest.mark.integration
@@ -187,6 +188,11 @@ os.write(1, json.dumps([batches.rank, [batch["input_ids"].tolist() for batch in 
     ranks = dict(map(json.loads, slurm("srun", "-n", 2, f"--chdir={ROOT}", sys.executable, "-c", script).splitlines()))
     whole = [batch["input_ids"].tolist() for batch in TokenLoader(local[1].root, 16, 4, steps=3)]
     assert [first + second for first, second in zip(ranks[0], ranks[1], strict=True)] == whole
+
+
+def test_the_guide_to_clusters_runs_as_written(slurm, gpt2, tmp_path):
+    printed = follow("cluster", tmp_path, inside=[*slurm.inside, "env", "HF_HUB_OFFLINE=1"])
+    assert "rank 0 of 2 has 4 rows" in printed and "rank 1 of 2 has 4 rows" in printed
 
 
 def test_a_journal_that_is_cut_anywhere_gives_its_whole_events(tmp_path):

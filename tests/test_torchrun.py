@@ -13,6 +13,7 @@ import torch
 from loader import TokenLoader
 from tests.support import prepare, prose
 
+pytestmark = pytest.mark.integration
 TRAIN = str(Path(__file__).parents[1] / "examples/train.py")
 MODEL = ["--context-length=32", "--global-batch-size=8", "--width=32", "--layers=1", "--learning-rate=0.01"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
