@@ -183,13 +183,15 @@ def test_a_large_upload_is_confirmed_by_the_hashes_of_its_parts(s3, tmp_path):
     assert not stores.has_md5_of(details, file)
 
 
-def test_gcs_takes_a_workspace_and_gives_it_back(made, tmp_path):
+def test_gcs_takes_a_workspace_and_gives_it_back(tmp_path):
+    root = prepare(tmp_path, [["A short shard."], ["One that is sent in two parts. " * 150_000]])
     with Gcs() as server:
         env = os.environ | gcs_environment(server.url)
-        sent = summary("push", "gs://bucket/data", "--dir", made.root, env=env)
+        sent = summary("push", "gs://bucket/data", "--dir", root, env=env)
         assert sent["files"] == len(server.objects) and list(server.objects)[-1] == "data/manifests/tokenize.json"
-        corpus("pull", "gs://bucket/data", "--dir", tmp_path, env=env)
-    assert files_in(tmp_path) == travelling(made.root)
+        assert not server.readers  # Its MD5s confirmed the files, so none was read back.
+        corpus("pull", "gs://bucket/data", "--dir", tmp_path / "copy", env=env)
+    assert files_in(tmp_path / "copy") == travelling(root)
 
 
 def test_the_hub_gets_a_private_data_set_in_commits_that_resume_and_are_confirmed(
