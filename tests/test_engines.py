@@ -37,7 +37,7 @@ def small_bpe(gpt2, tmp_path_factory):
 
 
 def test_gigatoken_gives_the_same_data_set_in_files_of_its_own_and_is_recorded(tmp_path, gpt2):
-    workspace = Workspace(prepare(tmp_path, SHARDS, tokenizer=gpt2))
+    workspace = Workspace(prepare(tmp_path, SHARDS, tokenizer=gpt2, engine="tokenizers"))
     usual, expected = workspace.require(TokenizeManifest), stored_documents(workspace.root)
     manifest, made = tokenize(workspace, TokenizeSettings(gpt2, engine="gigatoken"))
     assert stored_documents(workspace.root) == expected

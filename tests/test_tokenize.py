@@ -68,7 +68,7 @@ def manifest(root):
 )
 def test_ids_equal_those_of_tokenizers_and_the_hash_is_the_same_on_every_version(tmp_path, gpt2, kind, sha256):
     folder, eos = (gpt2, 50256) if kind == "GPT-2" else (handmade(tmp_path / "tokenizer", kind), 1)
-    root = prepare(tmp_path, SHARDS, tokenizer=folder)
+    root = prepare(tmp_path, SHARDS, tokenizer=folder, engine="tokenizers")
     assert stored_documents(root) == directly(folder, TEXTS, eos)
     assert manifest(root)["libraries"] == {"tokenizers": tokenizers.__version__}
     assert manifest(root)["sha256"][:16] == sha256

@@ -114,7 +114,8 @@ class TextWindows:
         (_, queues, _), start = self._walk(window), self._start(window)
         lanes = [queue.lanes[0] for queue in queues[:-1]]
         found = self._cache.hold([self._entry(window.epoch, lane) for lane in lanes], stack)
-        blocks = [Held(*block, self._strand(window.epoch, lane).parts) for lane, block in zip(lanes, found)]
+        parts = [self._strand(window.epoch, lane).parts for lane in lanes]
+        blocks = [Held(folder, made, its) for (folder, made), its in zip(found, parts)]
         return Contents(blocks, start.carried, start.skipped, drops_tail=not queues[-1].lanes)
 
     def after(self, window: ShuffleWindow) -> ShuffleWindow:
