@@ -6,7 +6,9 @@ import io
 import json
 import random
 import tarfile
+import zlib
 
+import pyarrow as pa
 import pytest
 import zstandard
 from warcio import ArchiveIterator
@@ -58,7 +60,7 @@ def test_pages_become_main_text_and_every_other_capture_is_counted_by_reason(tmp
         "not_200": response("https://a.example/gone", html, "404 Not Found"),
         "not_html": response("https://a.example/a.pdf", b"%PDF", WARC_Identified_Payload_Type="application/pdf"),
         "truncated": response("https://a.example/long", html, WARC_Truncated="length"),
-        "undecodable": response("https://a.example/z", html, http="Content-Type: text/html\r\nContent-Encoding: gzip"),
+        "undecodable": response("https://a.example/z", "junk", http="Content-Type: text/html\r\nContent-Encoding: xz"),
         "revisit": record("revisit", "https://a.example/", b""),
         "no_main_text": response("https://a.example/empty", page([])),
         "too_large": response("https://a.example/huge", page(["word " * 2_200_000])),
@@ -99,6 +101,46 @@ def test_captures_read_as_warcio_reads_them(seed):
     pairs = [pair for records in batches for pair in zip(records.texts, records.fields)]
     assert [(its["url"], its["id"], text.html) for text, its in pairs if isinstance(text, Page)] == expected
     assert len(pairs) == 60 > len(expected) > 30
+
+
+def test_a_page_is_taken_whole_or_not_at_all_whatever_its_headers_say():
+    html = page(paragraphs(1, 40)).encode()
+    packed, length = gzip.compress(html), f"Content-Length: {len(html)}"
+    cases = [
+        (html, "Content-Encoding: gzip\r\nTransfer-Encoding: chunked", html),  # The crawler unpacked it.
+        (html, "Content-Encoding: UTF-8", html),
+        (packed, "Content-Encoding: x-gzip", html),
+        (packed, "Server: silent", html),
+        (zlib.compress(html), "Content-Encoding: deflate", html),
+        (pa.compress(html, "brotli", asbytes=True), "Content-Encoding: br", html),
+        (packed[:900], f"Content-Encoding: gzip\r\nContent-Length: {len(packed)}", "truncated"),
+        (html[:900], f"Content-Encoding: identity\r\n{length}", "truncated"),
+        (packed[:900], "Content-Encoding: gzip", "undecodable"),
+        (zlib.compress(html)[:900], "Content-Encoding: deflate", "undecodable"),
+        (b"%x\r\n%b" % (len(html), html[:900]), "Transfer-Encoding: chunked", "undecodable"),
+        (gzip.compress(bytes(11 << 20), 1), "Content-Encoding: gzip", "too_large"),
+    ]
+    responses = [response("https://a.b/", body, http=f"Content-Type: text/html\r\n{http}") for body, http, _ in cases]
+    responses.append(response("https://a.b/", html[:900], WARC_Segment_Number=1))
+    batches = records_of(io.BytesIO(warc(responses)), Request("a.warc", api.ReadSettings()))
+    found = [text.html if isinstance(text, Page) else text.reason for records in batches for text in records.texts]
+    assert found == [*(expected for *_, expected in cases), "truncated"]
+
+
+def test_a_file_that_needs_a_zstd_dictionary_is_not_called_damaged():
+    dictionary = zstandard.train_dictionary(1000, [page(paragraphs(n, 1)).encode() for n in range(50)])
+    data = zstandard.ZstdCompressor(dict_data=dictionary).compress(warc([], compress=False))
+    with pytest.raises(CorpusError, match="zstd dictionary; unpack it first"):
+        list(records_of(io.BytesIO(data), Request("a.warc.zst", api.ReadSettings())))
+
+
+def test_a_saved_page_is_known_behind_a_comment_or_a_declaration(tmp_path):
+    (site := tmp_path / "site").mkdir()
+    for name, start in {"a.php": "<!-- saved\nfrom -->\n", "b.aspx": '<?xml version="1.0"?>\n<!DOCTYPE html>'}.items():
+        (site / name).write_text(start + page(paragraphs(1)))
+    workspace = api.Workspace(tmp_path / "data")
+    api.download(workspace, api.DownloadSettings((str(site),), api.ReadSettings(extract_html=True), dedup=False))
+    assert [one["text"] for one in exported(workspace)] == [text_of(paragraphs(1))] * 2
 
 
 def test_a_damaged_warc_file_is_an_error_wherever_it_is_cut():
@@ -156,14 +198,15 @@ def test_each_page_is_extracted_once_and_a_blocked_one_never(tmp_path, monkeypat
         (other, urls[1:3], urls[:2]),
         (spam, [], [urls[0], urls[3]]),
     ]:
-        done = api.filter(workspace, api.FilterSettings(block_urls=(lists,)))
+        done = api.filter(workspace, api.FilterSettings(block_urls=(lists,), rules=("gopher",)))
         api.dedup(workspace)
         api.tokenize(workspace, api.TokenizeSettings("bytes"))
         assert [one["url"] for one in exported(workspace)] == [f"https://{url}" for url in kept]
         assert extracted() == titles
         hashes.append((done.reasons, api.status(workspace).stages))
     assert hashes[0] == hashes[2] and hashes[0][0] == {"blocked_url": 2}
-    assert api.explain(workspace, "https://spam.example/1").reason == "blocked_url"
+    answer = api.explain(workspace, "https://spam.example/1")
+    assert (answer.reason, answer.also_fails) == ("blocked_url", [])
     with pytest.raises(CorpusError, match="take it off the block list"):
         api.restore(workspace, ["a.warc.gz:2"])
 

@@ -83,6 +83,8 @@ def _add_failures(
     if answer.verdict == "filtered":
         first = answer.also_fails.pop(0)
         answer.value, answer.limit, answer.entry = first.value, first.limit, first.entry
+        if first.rule == "blocked_url" and shard.block_lists:  # The page was not extracted, so no rule saw its text.
+            answer.also_fails = []
 
 
 def _add_likeness(answer: Explanation, judged: DedupManifest, shards: list[Shard], text: str) -> None:

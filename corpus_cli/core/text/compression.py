@@ -65,6 +65,9 @@ def _inflate(stream: BinaryIO, codec: str, name: str) -> Iterator[bytes]:
             try:
                 output = decoder.decompress(data, CHUNK)
             except _FAULTS as error:
+                if "Dictionary mismatch" in str(error):  # As the Internet Archive's .warc.zst files are.
+                    fix = "unpack it first, with `zstd -d -D DICTIONARY`"
+                    raise CorpusError("it is compressed with a zstd dictionary", fix, file=name) from None
                 raise CorpusError(
                     f"it is damaged, not valid {codec} ({error})", "get a sound copy", file=name
                 ) from None

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from corpus_cli.core.text.detect import HTML_SUFFIXES, suffix_of
 from corpus_cli.core.text.records import MAX_PAGE_BYTES, Plain, Records, Request, batched, page_of
 
-_OPENS_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)\b", re.IGNORECASE)
+_OPENS_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype html|html)\b", re.I | re.S)
 
 
 def is_html_file(head: bytes, name: str) -> bool:

@@ -1,14 +1,21 @@
 """WARC files: each capture is a record, and is either a page or counted by why it is none."""
 
+import re
+import zlib
 from collections.abc import Iterator
+from io import BytesIO
 from typing import Any, BinaryIO
 
+from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.text.compression import COMPRESSED, decompressed
 from corpus_cli.core.text.records import MAX_PAGE_BYTES, Fields, Records, Request, Textless, batched, page_of, utf8
 from corpus_cli.core.web.extractor import release_of
 
 NOT_HTML, NOT_200, TRUNCATED, UNDECODABLE = map(Textless.of, ("not_html", "not_200", "truncated", "undecodable"))
 HTML_TYPES = ("text/html", "application/xhtml+xml")
 MAX_HEADER_BYTES = 1 << 20
+_OPENS_CHUNK = re.compile(rb"[0-9a-fA-F]+[ \t]*(;[^\n]*)?\r?\n")
+_OPENS_TAG = re.compile(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z][-a-zA-Z]")
 _CAPTURES = ("response", "resource", "revisit", "conversion")  # The other types only describe one of these.
 
 
@@ -17,25 +24,50 @@ def _is_html(*types: str | None) -> bool:
     return next(filter(None, types), "").partition(";")[0].strip().lower() in HTML_TYPES
 
 
+def _unpacked(body: bytes, coding: str) -> bytes:
+    """By what the body is. Servers mislabel it, and some crawlers unpack it but keep its headers."""
+    from fastwarc.stream_io import BrotliReader
+
+    if COMPRESSED.match(body):
+        return decompressed(BytesIO(body), "")[1].read(MAX_PAGE_BYTES + 1)
+    if coding in ("", "identity") or _OPENS_TAG.match(body):
+        return body
+    if coding == "br":
+        return BrotliReader(BytesIO(body)).read(MAX_PAGE_BYTES + 1)
+    inflating = zlib.decompressobj()  # It refuses whatever is not deflate.
+    if len(body := inflating.decompress(body, MAX_PAGE_BYTES + 1)) <= MAX_PAGE_BYTES and not inflating.eof:
+        raise zlib.error("the stream has no end")
+    return body
+
+
+def _is_cut(record: Any) -> bool:
+    """A segment's other parts are records of their own, often in another file."""
+    return "WARC-Truncated" in record.headers or "WARC-Segment-Number" in record.headers
+
+
 def _response(record: Any, block: bytes, identified: str | None) -> Any:
+    from fastwarc.stream_io import ChunkedReader
+
     if not record.is_http:  # Such as a DNS look-up.
         return NOT_HTML
     record.set_bytes_content(block)
     try:
-        record.parse_http("all", MAX_HEADER_BYTES, quirks_mode=True)
-        body = record.reader.read(MAX_PAGE_BYTES + 1)
-    except OSError:
+        record.parse_http("none", MAX_HEADER_BYTES, quirks_mode=True)
+        headers = record.http_headers
+        if headers.status_code != 200:
+            return NOT_200
+        if not _is_html(identified, record.http_content_type):
+            return NOT_HTML
+        body, promised = record.reader.read(), headers.get("Content-Length", "")
+        is_chunked = "chunked" in headers.get("Transfer-Encoding", "").lower()
+        is_short = not is_chunked and promised.isdecimal() and len(body) < min(float(promised), MAX_PAGE_BYTES)
+        if is_short or _is_cut(record):
+            return TRUNCATED
+        if len(body) <= MAX_PAGE_BYTES:
+            body = ChunkedReader(BytesIO(body)).read() if is_chunked and _OPENS_CHUNK.match(body) else body
+            body = _unpacked(body, headers.get("Content-Encoding", "").strip().lower())
+    except (OSError, zlib.error, CorpusError):
         return UNDECODABLE
-    headers = record.http_headers
-    if headers.status_code != 200:
-        return NOT_200
-    if not _is_html(identified, record.http_content_type):
-        return NOT_HTML
-    promised = headers.get("Content-Length", "")
-    is_as_sent = "Content-Encoding" not in headers and "Transfer-Encoding" not in headers
-    is_short = is_as_sent and promised.isdecimal() and len(body) < min(float(promised), MAX_PAGE_BYTES)
-    if is_short or "WARC-Truncated" in record.headers:
-        return TRUNCATED
     return page_of(body, (record.http_charset or "").strip("\"' "))
 
 
@@ -49,7 +81,7 @@ def _content(record: Any, kind: str, block: bytes) -> Any:
         return Textless.of("revisit")
     if not _is_html(identified, record.headers.get("Content-Type")):
         return NOT_HTML
-    return TRUNCATED if "WARC-Truncated" in record.headers else page_of(block)
+    return TRUNCATED if _is_cut(record) else page_of(block)
 
 
 def _captures(stream: BinaryIO, request: Request) -> Iterator[tuple[Any, Fields]]:

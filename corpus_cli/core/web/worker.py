@@ -16,7 +16,7 @@ from typing import Any
 MAX_TAGS = 100_000
 MAX_ATTRIBUTES = 10_000  # Of one tag. The parser compares each with all before it.
 MAX_DEPTH = 512  # The extractor's time grows with the square of the depth.
-MIN_TAGS_TO_NEST = 5_000  # A page with fewer is quick at any depth, and is spared the look.
+MIN_TAGS_TO_NEST = 5_000  # A page with fewer takes seconds at worst, and is spared the look.
 MAX_MEMORY = 2 << 30  # Misnested tags are cloned, so a small page can make a huge tree.
 
 _TOO_DEEP = ">".join("*" * (MAX_DEPTH + 1))
