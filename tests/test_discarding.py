@@ -143,6 +143,52 @@ def test_what_needs_text_that_was_let_go_says_so_and_then_gets_it(served, whole,
     assert api.show(lean, short).text == api.show(whole, short).text
 
 
+def test_a_restore_can_be_undone_when_its_shard_is_gone_for_good(served, whole, lean, monkeypatch):
+    api.restore(lean, ["https://short.example/1"])
+    monkeypatch.setattr(served, "refuse", lambda _: 404)
+    with pytest.raises(CorpusError, match=r"needed again, but HTTP 404.*`corpus restore --undo part-1\.warc\.gz:6`"):
+        api.filter(lean)
+    api.restore(lean, ["part-1.warc.gz:6"], undo=True)
+    assert exported(lean) == exported(whole)
+
+
+def test_keep_raw_for_one_subset_brings_back_the_shards_of_all(served, tmp_path):
+    workspace = api.Workspace(tmp_path / "data")
+    with pytest.raises(CorpusError, match="give --keep-raw"):
+        api.download(workspace, api.DownloadSettings((served.urls[0],), discard_raw=True, cache_dir=str(tmp_path)))
+    assert not api.download(workspace, api.DownloadSettings((served.urls[0],), subset="a")).manifest.discard_raw
+    filters = api.Filters(api.FilterSettings(where="bytes > 999"))
+    api.download(workspace, api.DownloadSettings((served.urls[1],), subset="b", discard_raw=True), filters=filters)
+    api.filter(workspace, filters)
+    assert (bulk(workspace), api.prune(workspace)) == ([], [])
+    api.download(workspace, api.DownloadSettings(subset="b", discard_raw=False))
+    assert len(list(workspace.raw.glob("*.gz"))) == 2
+    api.verify(workspace)
+
+
+def test_a_first_download_goes_on_with_the_flags_that_it_began_with(tmp_path):
+    files = {f"{n}.jsonl": jsonl([warcs.page(warcs.paragraphs(n))]) for n in range(3)}
+    (listed := tmp_path / "paths.txt").write_text("\n".join(files))
+    workspace = api.Workspace(tmp_path / "data")
+    with Crawl(files) as server:
+        server.refuse = lambda path: 404 if path == "/1.jsonl" else None
+        read = api.ReadSettings(extract_html=True)
+        with pytest.raises(CorpusError, match="1 of 2 shards failed"):
+            api.download(workspace, api.DownloadSettings((str(listed),), read, limit=2, base_url=f"{server.url}/"))
+        server.refuse = lambda _: None
+        corpus("download", "--no-dedup", "--dir", workspace.root)
+    assert [one["text"] for one in exported(workspace)] == ["\n\n".join(warcs.paragraphs(n)) for n in range(2)]
+
+
+def test_a_recipes_download_does_not_go_on_without_its_filter(served, tmp_path, monkeypatch):
+    workspace = api.Workspace(tmp_path / "data")
+    monkeypatch.setattr(served, "refuse", lambda path: None if "paths" in path else 404)
+    with pytest.raises(CorpusError, match="3 of 3 shards failed"):
+        api.build(workspace, api.read_recipe(write_recipe(tmp_path, served.list_url)))
+    with pytest.raises(CorpusError, match="run that `corpus build` again"):
+        api.download(workspace)
+
+
 def test_damage_to_what_is_kept_is_found_and_mended_from_the_source(served, whole, lean):
     kept = lean.root / lean.last(FilterManifest).shards[2].kept.path
     kept.write_bytes(kept.read_bytes()[:-1] + b"!")

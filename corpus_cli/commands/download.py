@@ -99,21 +99,22 @@ def download(
     """Fetch and verify shards, then filter and dedup as last time. With no source, take the last ones again."""
     from corpus_cli.stages import download as stage
     from corpus_cli.stages.download.discarding import is_discarding
+    from corpus_cli.stages.download.resuming import last_read
 
     require(not (clear and (sources or dry_run or lock)), "--clear goes with --subset NAME, and takes no source")
     workspace = Workspace(dir, lock)
-    read = remembered(
-        stage.known_subsets(workspace).get(subset),
-        ReadSettings(),
-        text_field=text_field,
-        max_bad_fraction=max_bad_fraction,
-        max_record_size=None if max_record_size is None else parse_size(max_record_size),
-        separator=separator,
-        include=tuple(include) if include else None,
-        exclude=tuple(exclude) if exclude else None,
-        extract_html=extract_html,
-        extractor=extractor,
-    )
+    flags: dict[str, Any] = {
+        "text_field": text_field,
+        "max_bad_fraction": max_bad_fraction,
+        "max_record_size": None if max_record_size is None else parse_size(max_record_size),
+        "separator": separator,
+        "include": tuple(include) if include else None,
+        "exclude": tuple(exclude) if exclude else None,
+        "extract_html": extract_html,
+        "extractor": extractor,
+    }
+    has_flags = any(value is not None for value in flags.values())
+    read = remembered(last_read(workspace, subset, bool(sources), has_flags), ReadSettings(), **flags)
     dedups = not no_dedup and not (workspace.lock and not workspace.lock.dedup)
     cache = str(user_path(cache_dir).resolve()) if cache_dir else None
     network = Network(retries, timeout, patience=patience)

@@ -108,12 +108,16 @@ def _take_and_let_go(workspace: Workspace, condense: Condense, wanted: Wanted) -
     return taken._replace(fetched=taken.fetched + sum(fetched))
 
 
+def _refuse_cache(*subsets: DownloadSettings) -> None:
+    problem = "--cache-dir keeps every raw shard, and --discard-raw lets them go"
+    require(not any(one.cache_dir for one in subsets), f"{problem}; leave out the first, or give --keep-raw")
+
+
 class Discarding(NamedTuple):
     filters: Filters
 
     def take_all(self, workspace: Workspace, wanted: list[Wanted], executor: Executor, tick: Tick) -> list[Taken | str]:
-        shared = next(filter(None, (item.settings.cache_dir for item in wanted)), None)
-        require(not shared, "--cache-dir keeps every raw shard, and --discard-raw lets them go; choose one")
+        _refuse_cache(*(item.settings for item in wanted))
         condense: Condense = keep_pages
         if self.filters.each:
             from corpus_cli.stages.filter.running import early_filter
@@ -130,11 +134,12 @@ def is_discarding(workspace: Workspace, asked: bool | None) -> bool:
     return (workspace.manifests / MARKER).exists() or bool(is_new and workspace.lock and workspace.lock.discard_raw)
 
 
-def discarding_of(workspace: Workspace, asked: bool | None, filters: Filters) -> Discarding | None:
+def discarding_of(workspace: Workspace, settings: DownloadSettings, filters: Filters) -> Discarding | None:
     """None if raw shards stay. The choice is remembered."""
-    if not is_discarding(workspace, asked):
+    if not is_discarding(workspace, settings.discard_raw):
         (workspace.manifests / MARKER).unlink(missing_ok=True)
         return None
+    _refuse_cache(settings)
     write_bytes(workspace.manifests / MARKER, b"")
     return Discarding(filters)
 

@@ -46,6 +46,10 @@ class Taken(NamedTuple):
     notes: list[str]
 
 
+class CannotFetch(CorpusError):
+    """A raw file that was let go is not to be had as it was."""
+
+
 class _Packed(Struct, frozen=True):
     stamp: str
     sha256: str
@@ -116,7 +120,9 @@ def put_back(shard: Shard, file: SourceFile, settings: DownloadSettings, receive
         elif sha256_of(destination) != file.sha256:
             _take_remote(file, destination, replace(settings, refresh=False), received)
     except CorpusError as error:
-        raise CorpusError(("it is needed again, and ", error.problem), error.fix, file=file.source) from None
+        problem = ("it was let go by --discard-raw and is needed again, but ", error.problem)
+        other = "If it has changed or gone for good, give `corpus download` the sources as they are now, with --refresh"
+        raise CannotFetch(problem, (error.fix, ". " * bool(error.fix), other), file=file.source) from None
 
 
 def _check_field(path: Path, wanted: Wanted, reading: str) -> None:

@@ -94,6 +94,7 @@ def _unused(chain: Chain) -> list[Path]:
     if last := chain.last(FilterManifest):
         stems = {Path(shard.measures.path).stem for shard in last.shards}
         stems |= {Path(shard.kept.path).stem for shard in last.shards if shard.kept}
+        stems |= {shard.sha256[:24] for shard in chain.held(DownloadManifest).shards}  # Their locks.
         stems |= {sha256[:24] for steps in last.steps.each for sha256 in steps.block_urls}
     return others(chain.root / "filter", f"{HEX * 24}.*", stems)
 

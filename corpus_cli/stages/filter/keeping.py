@@ -4,9 +4,11 @@ A shard is judged here by its own columns, before the others have arrived. That 
 The tombstones come from the filter's usual judging, and a shard that then lacks a text it needs is fetched again.
 """
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -23,6 +25,7 @@ from corpus_cli.core.tables import intact, record_of
 from corpus_cli.core.tasks import advance, advancing, silent
 from corpus_cli.core.web import pages
 from corpus_cli.stages.download.discarding import Fetch
+from corpus_cli.stages.download.taking import CannotFetch
 from corpus_cli.stages.filter.judging import Judge, Verdicts
 from corpus_cli.stages.filter.measuring import Measure, MeasuredShard
 from corpus_cli.stages.filter.steps import Judging
@@ -34,6 +37,13 @@ class Held(Struct, frozen=True):
 
     def applied(self, shard: Shard) -> Shard:
         return replace(shard, counts=self.measured.counts, measures=self.measured.measures, kept=self.kept)
+
+
+class Judged(NamedTuple):
+    measured: MeasuredShard
+    verdicts: Verdicts
+    kept: Stored | None = None  # If the shard was let go.
+    unrestored: CorpusError | None = None  # Why it still lacks the text of a restored document.
 
 
 def _may_go(shard: Shard, judge: Judge, verdicts: Verdicts, restored: Sequence[int]) -> np.ndarray:
@@ -73,14 +83,23 @@ class Keeper:
         advance(shard.raw.raw_bytes)
         return result
 
-    def judge(self, fetch: Fetch, shard: Shard, held: Held, judge: Judge, scratch: Path) -> tuple[Held, Verdicts]:
-        verdicts = judge(held.applied(shard), scratch)
-        may_go = _may_go(shard, judge, verdicts, self.restored.get(shard.raw.name, ()))
-        if np.isin(absent_records(shard.root / held.kept.path), may_go).all():
-            return held, verdicts
+    def judge(self, fetch: Fetch, shard: Shard, held: Held, judge: Judge, scratch: Path) -> Judged:
+        verdicts, restored = judge(held.applied(shard), scratch), self.restored.get(shard.raw.name, ())
+        absent, may_go = absent_records(shard.root / held.kept.path), _may_go(shard, judge, verdicts, ())
+        is_judged, lacking = np.isin(absent, may_go).all(), np.intersect1d(absent, restored).tolist()
+        if is_judged and not lacking:
+            return Judged(held.measured, verdicts, held.kept)
         with advancing(silent):
-            held = self._make(fetch, shard, judge)
-            return held, judge(held.applied(shard), scratch)
+            try:
+                held = self._make(fetch, shard, judge)
+            except CannotFetch as error:
+                if not is_judged:
+                    raise
+                # The filter must finish all the same: while it is unfinished, no restore can be undone.
+                names = " ".join(shlex.quote(f"{shard.raw.name}:{record}") for record in lacking)
+                fix = f"run `corpus filter` again once it can be had, or do without: `corpus restore --undo {names}`"
+                return Judged(held.measured, verdicts, held.kept, CorpusError(error.problem, fix, file=error.file))
+            return Judged(held.measured, judge(held.applied(shard), scratch), held.kept)
 
     def _absent(self, shard: Shard, judge: Judge | None) -> np.ndarray:
         assert shard.measures

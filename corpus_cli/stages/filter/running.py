@@ -26,8 +26,8 @@ from corpus_cli.core.tables import StoredWriter, changed, stored_file, write_ski
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker, unless_small
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download.discarding import Condense, fetch_again
-from corpus_cli.stages.filter.judging import Judge, Verdicts
-from corpus_cli.stages.filter.keeping import Held, Keeper
+from corpus_cli.stages.filter.judging import Judge
+from corpus_cli.stages.filter.keeping import Held, Judged, Keeper
 from corpus_cli.stages.filter.measuring import Measure, MeasuredShard
 from corpus_cli.stages.filter.steps import Steps, steps_of
 from corpus_cli.stages.filter.tombstones import HEADER
@@ -86,14 +86,12 @@ def _index(root: Path, path: Path, block_list: block_lists.BlockListFile) -> Sto
 
 def _judge(
     judges: dict[str, Judge], keeper: Keeper, folder: Path, task: tuple[int, Shard, MeasuredShard | Held]
-) -> tuple[MeasuredShard, Stored | None, Verdicts]:
-    """The shard's measures, what is kept of it if it was let go, and its verdicts."""
+) -> Judged:
     index, shard, made = task
     judge, scratch = judges[shard.raw.subset], folder / f"filtered-{index}"
     if isinstance(made, Held):
-        held, verdicts = keeper.judge(fetch_again, shard, made, judge, scratch)
-        return held.measured, held.kept, verdicts
-    return made, None, judge(replace(shard, counts=made.counts, edits=made.edits, measures=made.measures), scratch)
+        return keeper.judge(fetch_again, shard, made, judge, scratch)
+    return Judged(made, judge(replace(shard, counts=made.counts, edits=made.edits, measures=made.measures), scratch))
 
 
 def _append(table: StoredWriter, root: Path, rows: Stored) -> Slice:
@@ -209,7 +207,7 @@ def run_filters(
     try:
         tasks = list(zip(range(len(shards)), shards, made))
         results = executor.map(partial(_judge, judges, keeper, workspace.scratch), tasks, tick)
-        measured, verdicts = [m for m, _, _ in results], [judged for _, _, judged in results]
+        measured, verdicts = [one.measured for one in results], [one.verdicts for one in results]
         # Both tables take their names only once the lock, if there is one, has accepted the manifest.
         with (
             stored_file(root, workspace.filtered) as table,
@@ -222,7 +220,7 @@ def run_filters(
                     *(judged.reasons, _append(table, root, judged.rows), m.measures, m.edits),
                     *(shard.block_lists, kept),
                 )
-                for shard, (m, kept, judged) in zip(shards, results)
+                for shard, (m, judged, kept, _) in zip(shards, results)
             ]
             manifest = FilterManifest(
                 parent=download.sha256,
@@ -240,4 +238,7 @@ def run_filters(
             (judged.tally for shard, judged in zip(shards, verdicts) if shard.raw.subset == subset), Counter[str]()
         )
         _advise(subset * (len(steps) > 1), its, schemas[its], tally, progress)
-    return workspace.publish(manifest), count
+    manifest = workspace.publish(manifest)
+    if error := next(filter(None, (one.unrestored for one in results)), None):
+        raise error
+    return manifest, count
