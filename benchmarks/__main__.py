@@ -44,7 +44,7 @@ OWN = [
 ]
 PEERS = [
     *(compare.loader_peers, compare.streaming_peers, compare.tokenize_peers, compare.dedup_peers),
-    *(filtering.filter_peers, web.web_peers),
+    *(cold.cold_peers, filtering.filter_peers, web.web_peers),
 ]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OWN + PEERS}
 

@@ -76,6 +76,27 @@ def cold(data: Data) -> None:
     shutil.rmtree(root)
 
 
+def cold_peers(data: Data) -> None:
+    """As `cold`, beside a per-item Dataset and litdata on the same ids."""
+    from benchmarks.compare import peer
+    from benchmarks.loaders import token_arrays
+
+    [root] = made_up.workspaces(data, SHARDS, TOKENS, copy=shutil.copyfile)
+    found = module("cold", with_checksums(root)).output
+    ours = {name: found[name][0] for name in ("make_dataloader", "TokenLoader")}
+    for name, rate in ours.items():
+        figure(name, rate, "M tokens/s")
+    with (ids := root / "ids.bin").open("wb") as file:
+        for tokens in token_arrays(root):
+            tokens.tofile(file)
+    arguments = "--ids", ids, "--seconds", 15, "--cold", BATCHES["TokenLoader"]
+    for environment, name in ((None, "memmap"), ("litdata", "litdata")):
+        rate = peer(data, environment, f"load_{name}", *arguments).output["tokens_per_second"] / 1e6
+        figure(name, rate, "M tokens/s")
+        figure("  our slower loader against it", min(ours.values()) / rate, "times", least=1)
+    shutil.rmtree(root)
+
+
 def _measure(root: Path) -> None:
     feeds = {
         "bare": lambda: _bare(root),

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--tokenizer": {"type": Path, "required": True, "help": "GPT-2's tokenizer.json"},
     "--ids": {"type": Path, "required": True, "help": "a flat file of uint16 token ids"},
     "--seconds": {"type": float, "required": True, "help": "how long to draw batches after the first"},
+    "--cold": {"type": int, "help": "drop the files from the page cache, and time this many batches from the first"},
     "shards": {"type": Path, "nargs": "+", "help": '.jsonl.zst or .jsonl files with "id" and "text"'},
 }
 
@@ -83,6 +85,26 @@ def time_batches(build: Callable[[], Iterable[Any]], rows: int, seconds: float) 
         tokens += len(next(batches)) * SEQUENCE_LENGTH
         now = time.perf_counter()
     return {"tokens_per_second": round(tokens / (now - first)), "first_batch_seconds": round(first - began, 3)}
+
+
+def drop_from_memory(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def time_cold(batches: Iterable[Any], paths: Iterable[Path], count: int, seconds: float) -> dict[str, float]:
+    """Time up to `count` batches from files that are not in the page cache. The wait for the first is not counted."""
+    drop_from_memory(paths)
+    next(batches := iter(batches))
+    began, tokens = time.perf_counter(), 0
+    for batch in islice(batches, count):
+        tokens += len(batch) * SEQUENCE_LENGTH
+        if time.perf_counter() - began > seconds:
+            break
+    return {"tokens_per_second": round(tokens / (time.perf_counter() - began))}
 
 
 def report(packages: list[str], settings: str, **figures: float) -> None:

@@ -34,11 +34,14 @@ def batches(folder: str) -> Iterator[torch.Tensor]:
 
 
 def main() -> None:
-    args = harness.parser(__doc__, "--seconds", "--ids").parse_args()
+    args = harness.parser(__doc__, "--seconds", "--ids", "--cold").parse_args()
     torch.set_num_threads(1)
     with harness.scratch(args.work) as folder:
         prepare(args.ids, folder)
-        figures = harness.time_batches(lambda: batches(folder), harness.PRETOKENIZED_BATCH, args.seconds)
+        if args.cold:
+            figures = harness.time_cold(batches(folder), Path(folder).glob("*.bin"), args.cold, args.seconds)
+        else:
+            figures = harness.time_batches(lambda: batches(folder), harness.PRETOKENIZED_BATCH, args.seconds)
     harness.report(["litdata"], "TokensLoader on uint16 chunks, shuffled, no workers, int64", **figures)
 
 

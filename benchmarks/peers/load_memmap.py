@@ -30,9 +30,12 @@ def batches(path: Path) -> Iterator[torch.Tensor]:
 
 
 def main() -> None:
-    args = harness.parser(__doc__, "--seconds", "--ids").parse_args()
+    args = harness.parser(__doc__, "--seconds", "--ids", "--cold").parse_args()
     torch.set_num_threads(1)
-    figures = harness.time_batches(lambda: batches(args.ids), harness.PRETOKENIZED_BATCH, args.seconds)
+    if args.cold:
+        figures = harness.time_cold(batches(args.ids), [args.ids], args.cold, args.seconds)
+    else:
+        figures = harness.time_batches(lambda: batches(args.ids), harness.PRETOKENIZED_BATCH, args.seconds)
     harness.report(["torch"], "shuffled, no workers, int64", **figures)
 
 
