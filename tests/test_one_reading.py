@@ -21,7 +21,7 @@ from corpus_cli.core.workspace import Workspace
 from corpus_cli.executors import Processes
 from corpus_cli.stages.audit import explain
 from corpus_cli.stages.build import Recipe, build
-from corpus_cli.stages.dedup.shingles import unquote
+from corpus_cli.stages.dedup.unquoting import unquote
 from corpus_cli.stages.export import export
 from tests.support import jsonl, prose, stored_documents
 

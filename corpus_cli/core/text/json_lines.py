@@ -49,6 +49,13 @@ def read_lines(stream: BinaryIO, request: Request, first: int = 1, size: int = s
     unread, stand_in = chain(request.unread, repeat(sys.maxsize)), parser.stand_in()
     dropped = next(unread)
     while chunk := stream.read(min(CHUNK, max(size, 0))):
+        if parser.can_lift and dropped == sys.maxsize:
+            pieces = [chunk] if chunk.endswith(b"\n") else [chunk, stream.readline(CHUNK)]
+            if (length := sum(map(len, pieces))) <= limit and (utf8 := parser.lifted(pieces)):
+                yield Records(range(first, first + len(utf8.ends)), [], utf8=utf8)
+                first, size = first + len(utf8.ends), size - length
+                continue
+            chunk = b"".join(pieces)
         lines = io.BytesIO(chunk).readlines()  # Splits on \n alone, at the speed of memchr.
         size -= len(chunk) - len(lines[-1])
         if not chunk.endswith(b"\n"):

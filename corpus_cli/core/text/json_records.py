@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import accumulate, compress
 from operator import attrgetter, length_hint, sub
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -22,6 +22,7 @@ from corpus_cli.core.text.records import (
     NOT_UTF8,
     Bad,
     Fields,
+    LineUnquote,
     Records,
     Request,
     Text,
@@ -40,6 +41,7 @@ _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _MISSING = object()
+_LIFTED = msgspec.Raw(b'"\xff"')
 _decode_string = msgspec.json.Decoder(str).decode
 
 
@@ -86,6 +88,8 @@ class JsonParser:
     def __init__(self, request: Request, path: Sequence[str] = ()) -> None:
         self._request, self._field = request, request.settings.text_field
         self._path = path or self._field.split(".")
+        # It may fail this many times more than it works: an earlier object may have a key of the same name.
+        self._spare_lifts = 3 if isinstance(request.unquote, LineUnquote) and not request.whole else 0
         self._pick = attrgetter(".".join("value" for _ in self._path))
         self._decode: Callable[[bytes], Any] = _refuse
         self._find: Callable[[bytes], Any] = _refuse
@@ -123,6 +127,27 @@ class JsonParser:
         except _REFUSED:
             return None
         return None if self._any_too_deep(records, values) else self._request.unquote(values)
+
+    @property
+    def can_lift(self) -> bool:
+        return self._spare_lifts > 0
+
+    def lifted(self, pieces: list[bytes]) -> Utf8 | None:
+        """The texts of whole lines. The kernel guesses where each lies, and msgspec confirms it from the rest."""
+        unquote, key = cast(LineUnquote, self._request.unquote), msgspec.json.encode(self._path[-1]) + b":"
+        self._spare_lifts -= 1
+        if not (found := unquote.lift(pieces, key)):
+            return None
+        utf8, rest = found
+        records = rest.split(b"\n")[:-1]
+        try:
+            values = list(map(self._pick, map(self._find, records)))
+        except _REFUSED:
+            return None
+        if not rest.count(0xFF) == values.count(_LIFTED) == len(records) or self._any_too_deep(records, values):
+            return None
+        self._spare_lifts += 2
+        return utf8
 
     def _any_too_deep(self, records: list[bytes], texts: list[Any]) -> bool:
         """Each level of a valid record takes two bytes outside its text. The tests go from cheap to exact."""

@@ -4,7 +4,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.files import CHUNK
@@ -65,6 +65,14 @@ class Utf8(NamedTuple):
 
     text: Any
     ends: Any
+
+
+@runtime_checkable
+class LineUnquote(Protocol):
+    """A request's `unquote` that can also work on whole lines, which spares the parser a pass over their texts."""
+
+    def lift(self, pieces: list[bytes], key: bytes) -> tuple[Utf8, bytes] | None:
+        """Each line's first string after `key`, if all are valid, and the lines with the byte 0xFF in place of each."""
 
 
 class Records(NamedTuple):

@@ -17,7 +17,8 @@ from corpus_cli.core.tables import stored_file
 from corpus_cli.core.text.records import Utf8
 from corpus_cli.core.text.utf8 import encoded
 from corpus_cli.stages.dedup.line_kernels import NEVER_CUT, hash_lines
-from corpus_cli.stages.dedup.shingles import unquote, word_table
+from corpus_cli.stages.dedup.shingles import word_table
+from corpus_cli.stages.dedup.unquoting import unquote
 from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.shard_tasks import ShardTask
 

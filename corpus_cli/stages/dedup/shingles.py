@@ -18,7 +18,6 @@ PASSES = 8  # Over such a text, each for a share of its hashes: at 8 bytes a wor
 # Controls, white space, soft hyphens, joiners and direction marks: no words, even with --keep-symbols.
 _INVISIBLE = [(0, 0x20), (0x7F, 0xA0), (0xAD, 0xAD), (0x1680, 0x1680), (0x2000, 0x200F), (0x2028, 0x202F)]
 _INVISIBLE += [(0x205F, 0x206F), (0x3000, 0x3000), (0xFEFF, 0xFEFF)]
-_ESCAPES = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8).copy()
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
@@ -70,15 +69,8 @@ def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:
 def preload_signing(keep_symbols: bool) -> None:
     """Do once, before workers are forked, what each would do before its first batch."""
     hash_words = text_kernels.hash_symbols if keep_symbols else text_kernels.hash_words
-    preload(json_kernels.unquote, hash_words, text_kernels.hash_shingles, text_kernels.min_hash)
+    preload(json_kernels.unquote, json_kernels.lift, hash_words, text_kernels.hash_shingles, text_kernels.min_hash)
     word_table(keep_symbols)
-
-
-def unquote(values: list[msgspec.Raw]) -> Utf8 | None:
-    source = np.frombuffer(bytearray().join([*values, bytes(json_kernels.SLACK)]), np.uint8)
-    text, ends = np.empty_like(source), np.empty(len(values), np.int64)
-    size = json_kernels.unquote(source, len(values), _ESCAPES, text, ends)
-    return Utf8(text[:size], ends) if size >= 0 else None
 
 
 def words_of(texts: list[bytes] | Utf8, keep_symbols: bool = False) -> Hashes:

@@ -23,7 +23,8 @@ from corpus_cli.core.tasks import Executor, Progress
 from corpus_cli.core.text.utf8 import encoded
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.dedup.lines import HashedLines, LineHashing
-from corpus_cli.stages.dedup.shingles import shingles_of, signatures_of, unquote, words_of
+from corpus_cli.stages.dedup.shingles import shingles_of, signatures_of, words_of
+from corpus_cli.stages.dedup.unquoting import unquote
 from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.shard_tasks import ShardTask, run_on_shards
 
