@@ -9,15 +9,20 @@ import numpy as np
 from benchmarks.measure import Data, afresh, best, figure
 
 SMALL, LARGE, SHARD = 500_000, 5_000_000, 50_000
-WORDS, BLANKS, FAMILY = 24, 2, 100
+WORDS, BLANKS, FAMILY, ENDING = 24, 2, 100, 10
 
 
-def write_lines(folder: Path, documents: int) -> Path:
-    """Each line is a template with two of its words replaced. A template's hundred lines lie all over the corpus."""
+def write_lines(folder: Path, documents: int, is_one_form: bool = False) -> Path:
+    """Each line is a template with two of its words replaced. A template's hundred lines lie all over the corpus.
+
+    With `is_one_form`, all templates also end alike, so that paths of buckets join every line to every other.
+    """
     rng = np.random.default_rng(0)
     lexicon = rng.integers(97, 123, (1 << 16, 6), np.uint8)
     lexicon[:, -1] = ord(" ")
     templates = rng.integers(len(lexicon), size=(documents // FAMILY, WORDS))
+    if is_one_form:
+        templates[:, -ENDING:] = templates[0, -ENDING:]
     for first in range(0, documents, SHARD):
         words = templates[rng.integers(len(templates), size=SHARD)]
         for _ in range(BLANKS):

@@ -24,7 +24,7 @@ QUOTED = " ".join(f"quoted{n}" for n in range(13))
 
 @pytest.fixture(autouse=True)
 def small_groups(monkeypatch):
-    monkeypatch.setattr(groups, "MIN_GROUP", 100)
+    monkeypatch.setattr(groups, "MIN_GROUP", 300)
 
 
 def look_alikes(seed, count):
@@ -84,11 +84,12 @@ def test_any_memory_and_workers_give_the_plain_verdicts(tmp_path, seed, choices)
     settings = DedupSettings(memory=MIB, decontaminate=(str(tmp_path / "test.jsonl"),), **choices)
     expected, shards = plain_verdicts(texts, settings), current_shards(workspace.chain(), DedupManifest)
     with gather_evidence(workspace, shards, settings, SERIAL, silent) as (evidence, _):
+        whole = groups.find_groups(evidence, GIB, SERIAL)
         for memory, executor in [(GIB, SERIAL), (MIB // 8, SERIAL), (MIB, Threads(3)), (MIB // 8, Twice(2))]:
             split = groups.find_groups(evidence, memory, executor)
-            assert sum(group.counts.any() for group in split) == executor.workers
-            for nearest in (True, False):
-                path = verdicts.judge(evidence, split, settings.threshold, memory, executor, silent, nearest)
+            assert (sum(group.counts.any() for group in split) > 1) == (memory < GIB)
+            for its_groups, nearest in [(split, True), (split, False), (whole, memory == MIB)]:
+                path = verdicts.judge(evidence, its_groups, settings.threshold, memory, executor, silent, nearest)
                 found = read_spill(path, np.uint32).reshape(-1, 4)[:, [0, 1, 3]].tolist()
                 for got, wanted in zip(found, expected, strict=True):
                     assert tuple(got) == wanted if nearest or wanted[0] else got[0] == 0

@@ -1,4 +1,8 @@
-"""Split the documents that share buckets into groups that share none with each other, to be judged side by side."""
+"""Split the documents that share buckets into groups that share none with each other, to be judged side by side.
+
+The groups are the connected components of the buckets, hashed into a few dozen. A group is small enough to be judged in
+one block, which sends no rows on, unless a single component is huge.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +21,9 @@ from corpus_cli.stages.dedup.spills import read_spill, write_spill
 from corpus_cli.stages.kernels import preload
 
 MIN_GROUP = 100_000  # Documents of the corpus for each group. Fewer are judged sooner than they are split.
+MAX_GROUPS = 64  # Unless there are more workers. Each group's judge has a table over all documents' numbers.
+MAX_SHARE = 0.7  # With more of the documents in one component, the rest is not worth splitting off.
+ROW_COST = 12  # Roughly, the bytes of memory that judging in one block takes for each value of a row.
 ROOT_COST = 8  # Bytes of memory for each document: its root, and as much again for a run's links.
 
 
@@ -75,14 +82,16 @@ class Evidence:
             yield values.reshape(-1, self.width)
 
 
-def _find_roots(buckets: Buckets) -> None:
-    """For each document, the first one that any path of shared buckets leads to."""
+def _find_roots(buckets: Buckets) -> float:
+    """For each document, write the first that any path of buckets leads to. It returns the commonest one's share."""
     roots = np.arange(buckets.documents, dtype=np.uint32)
     for run in buckets.runs:
         lsh_kernels.join_buckets(buckets.following(run).ravel(), buckets.lanes, run.start, roots)
     lsh_kernels.flatten_roots(roots)
     with write_spill(buckets.folder / "roots") as spill:
         spill.write(roots)
+    sample = roots[:: 1 + len(roots) // 1000]
+    return np.unique(sample, return_counts=True)[1].max() / len(sample)
 
 
 def _sort_rows(evidence: Evidence, groups: int, run: range) -> np.ndarray:
@@ -99,11 +108,14 @@ def _sort_rows(evidence: Evidence, groups: int, run: range) -> np.ndarray:
 
 
 def find_groups(evidence: Evidence, memory: int, executor: Executor) -> list[Group]:
-    buckets = evidence.buckets
-    groups = min(executor.workers, buckets.documents // MIN_GROUP)
-    if groups < 2 or buckets.documents * ROOT_COST > memory:
+    """One group of everything, where splitting would gain nothing or cannot be done within the memory."""
+    buckets, workers = evidence.buckets, executor.workers
+    groups = min(max(MAX_GROUPS, workers), buckets.documents // MIN_GROUP)
+    is_one_block = buckets.documents * evidence.width * ROW_COST <= memory
+    can_split = groups > 1 and buckets.documents * ROOT_COST <= memory and (workers > 1 or not is_one_block)
+    if not can_split or executor.map(_find_roots, [buckets])[0] > MAX_SHARE:
         return [Group(np.array(list(map(len, buckets.runs)), np.int64))]
+    groups -= groups % workers if groups > workers else 0  # So that the workers end together.
     preload(lsh_kernels.spread_links)
-    executor.map(_find_roots, [buckets])
     counts = np.array(executor.map(partial(_sort_rows, evidence, groups), buckets.runs))
     return list(map(Group, counts.T, (counts.cumsum(axis=1) - counts).T))

@@ -161,8 +161,9 @@ def judge(
 ) -> Path:
     """Write a verdict for each document to a scratch file. With `nearest`, a kept one's names its nearest keeper."""
     folder, sizes, told = evidence.buckets.folder, [int(group.counts.sum()) for group in groups], [0]
+    at_once = sum(sorted(sizes)[-executor.workers :])
     tasks = [
-        _Task(group, memory * size // sum(sizes), folder / f"found-{number}")
+        _Task(group, memory * size // at_once, folder / f"found-{number}")
         for number, (group, size) in enumerate(zip(groups, sizes))
         if size
     ]
@@ -171,6 +172,7 @@ def judge(
         told[0] += amount
         tick(amount)
 
+    tasks.sort(key=lambda task: -task.memory)  # The longest first.
     preload(judge_kernels.index_block, judge_kernels.compare_rows)
     counts = executor.map(partial(_judge_group, evidence, round(threshold * MILLION), nearest), tasks, counting)
     path = folder / f"verdicts-{threshold}"
