@@ -19,7 +19,7 @@ from loader.streamed import leases
 from tests.nodes import ROOT, ended, on_node, read_only
 from tests.servers.base import Server
 from tests.streams import SHARDS, wait_for
-from tests.support import CORPUS, jsonl, prose, write_shards
+from tests.support import CORPUS, jsonl, prose, stored_documents, write_shards
 
 HOLD = """
 from pathlib import Path
@@ -116,8 +116,7 @@ def test_a_builder_that_another_node_overtakes_ends_with_the_right_hashes(built,
     assert status(workspace).stages == status(built[1]).stages and not list(workspace.root.rglob("*.scratch"))
 
 
-@pytest.mark.parametrize("discards", [False, True])
-def test_two_nodes_that_fetch_one_file_do_not_write_into_each_other(tmp_path, discards):
+def test_two_nodes_that_fetch_one_file_do_not_write_into_each_other(tmp_path):
     data, halfway, released = jsonl(prose(2, 4000)), threading.Event(), threading.Event()
     starts = []
 
@@ -136,7 +135,6 @@ def test_two_nodes_that_fetch_one_file_do_not_write_into_each_other(tmp_path, di
     script = "import corpus_cli.core.net.partial as p; p.CHECKPOINT_SECONDS = 0\n" + COMMAND
     with Server(answer) as server:
         text = f'[download]\nsources = ["{server.url}/a.jsonl"]\nno-dedup = true\n'
-        text += 'discard-raw = true\n[filter]\nwhere = "bytes > 300"\n' * discards
         (recipe := tmp_path / "recipe.toml").write_text(text + '[tokenize]\ntokenizer = "bytes"\n')
         arguments = "build", recipe, "--dir", tmp_path / "data", "--workers", 1
         first = on_node("a", "local", tmp_path, script, *arguments)
@@ -147,6 +145,20 @@ def test_two_nodes_that_fetch_one_file_do_not_write_into_each_other(tmp_path, di
     verify(workspace := Workspace(tmp_path / "data"))
     assert workspace.downloaded().shards[0].sha256 == hashlib.sha256(data).hexdigest()
     assert max(starts) > 0 and not list(tmp_path.glob("data/raw/*.partial*"))  # The second went on from a copy.
+
+
+def test_a_builder_goes_on_when_another_node_lets_its_raw_file_go(tmp_path):
+    texts = prose(3, 40)
+    with Server(lambda exchange: exchange.reply_file(jsonl(texts), {"ETag": '"1"'})) as server:
+        text = f'[download]\nsources = ["{server.url}/a.jsonl"]\nno-dedup = true\ndiscard-raw = true\n'
+        text += '[filter]\nwhere = "bytes > 300"\n[tokenize]\ntokenizer = "bytes"\n'
+        (recipe := tmp_path / "recipe.toml").write_text(text)
+        arguments = "build", recipe, "--dir", tmp_path / "data", "--workers", 1
+        first = on_node("a", "local", tmp_path, PAUSING, "filter/measures/.*json", *arguments)
+        assert first.stdout.readline() == "paused\n"
+        ended(on_node("b", "local", tmp_path, COMMAND, *arguments))
+        ended(first, "\n")
+    assert stored_documents(tmp_path / "data") == [[*text.encode(), 256] for text in texts if len(text) > 300]
 
 
 # It uses entries of 1,000 bytes at random, and sees that none changes or goes while it is held.
@@ -235,7 +247,8 @@ def test_a_read_only_workspace_can_be_studied_with_read_only_kernels(built, tmp_
     unmeasured = run(*prefix, "stats", "--by", "bytes > 600", "--dir", root)
     assert unmeasured.returncode == 1 and "is read-only" in unmeasured.stderr and "corpus report" in unmeasured.stderr
     expected = report(Workspace(root), tmp_path / "expected.html").read_text()
-    for arguments in (["stats", "--by", "bytes > 600"], ["find", "--where", "bytes > 600"], ["report", "--out", page]):
+    commands = [["stats", "--by", "bytes > 600"], ["find", "--where", "bytes > 600"], ["report", "--out", page]]
+    for arguments in [*commands, ["export", "--out", tmp_path / "export"], ["verify"]]:
         done = run(*prefix, *arguments, "--dir", root, "--workers", 1)
         assert done.returncode == 0 and done.stdout, done.stderr
     assert page.read_text() == expected
