@@ -90,8 +90,11 @@ def _entries(path: Path, file: TokenFile, vocabulary: Vocabulary) -> Iterator[np
             done, crcs = done + len(crcs), []
 
 
-def write(root: Path, file: TokenFile, vocabulary: Vocabulary, destination: Path) -> None:
-    """Make a token file's checksums. They take their name only if the file then matches its manifest's hashes."""
+def write(root: Path, file: TokenFile, vocabulary: Vocabulary, destination: Path, is_hashed: bool = False) -> None:
+    """Make a token file's checksums. They take their name only if the file then matches its manifest's hashes.
+
+    `is_hashed` says that the caller has just hashed the file, as it wrote or checked it.
+    """
     path = root / file.path
     damage = DamagedTokens(f"{path} {'has changed: it does not match its manifest' if path.exists() else 'is missing'}")
     if not path.exists() or path.stat().st_size != file.layout.file_bytes:
@@ -103,7 +106,7 @@ def write(root: Path, file: TokenFile, vocabulary: Vocabulary, destination: Path
             output.write(entries)
             crc = crc32(entries, crc)
         output.write(crc.to_bytes(WORD.itemsize, "little"))
-        if not token_files.is_intact(root, file, vocabulary):
+        if not is_hashed and not token_files.is_intact(root, file, vocabulary):
             raise damage
 
 
@@ -125,7 +128,7 @@ def path_of(root: Path, file: TokenFile) -> Path:
     return root / f"{file.path}{SUFFIX}"
 
 
-def ensure(root: Path, file: TokenFile, vocabulary: Vocabulary) -> None:
+def ensure(root: Path, file: TokenFile, vocabulary: Vocabulary, is_hashed: bool = False) -> None:
     """Write the checksums beside a token file, unless sound ones are there."""
     if not is_intact(path_of(root, file), file):
-        write(root, file, vocabulary, path_of(root, file))
+        write(root, file, vocabulary, path_of(root, file), is_hashed)

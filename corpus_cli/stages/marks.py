@@ -11,6 +11,7 @@ from corpus_cli.core.tasks import Progress
 
 USUAL_MARK = "<|endoftext|>"  # Text files have it, whatever the tokenizer.
 MANY_MARKS = 3
+FIRST_RECORDS, LONG_TEXT = 100, 1 << 20  # Only these are searched. A file that needs a separator is one or the other.
 
 
 class Marks(Struct, frozen=True, order=True):
@@ -26,7 +27,7 @@ def most_marks(batch: Documents, eos_token: str) -> Marks:
         Marks(text.count(mark), number, mark)
         for mark in {eos_token, USUAL_MARK}
         for number, text in zip(batch.numbers, batch.texts)
-        if mark[0] in text  # A search for one character is many times as fast.
+        if (number <= FIRST_RECORDS or len(text) >= LONG_TEXT) and mark[0] in text
     )
     return max(found, default=Marks())
 

@@ -136,7 +136,7 @@ class _Tokenizing(ShardTask[_Receipt]):
 
     def finish(self, root: Path, receipt: _Receipt) -> None:
         for file in receipt.files:
-            checksums.ensure(root, file, self.vocabulary)
+            checksums.ensure(root, file, self.vocabulary, is_hashed=True)
 
     def agrees(self, receipt: _Receipt, entry: TokenShard) -> bool:
         return (receipt.counts, receipt.files) == (entry.counts, entry.files)
