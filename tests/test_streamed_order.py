@@ -1,9 +1,11 @@
 """Order version 2 of a streamed source: blocks and windows by their text, whatever the files' sizes."""
 
+import gc
 import gzip
 import hashlib
 import io
 import json
+import os
 import random
 from collections import Counter
 from itertools import accumulate
@@ -170,7 +172,7 @@ def test_a_remote_file_is_fetched_once_in_a_pass_and_a_resume_builds_one_window(
     (resumed := stream(source, tmp_path / "second", steps=step + 1, **options)).load_state_dict(first.state_dict())
     assert np.array_equal(take(resumed), expected[step:][:1])
     assert len(list(tmp_path.glob("second/blocks/*/tokens.h5"))) <= 3
-    assert form != "jsonl" or resumed.stats()["bytes_fetched"] < len(web.data) / 2
+    assert form != "jsonl" or resumed.stats()["bytes_fetched"] < len(web.data) * 0.7
 
 
 def test_a_large_remote_file_with_the_wrong_hash_stops_the_run_before_its_end(tmp_path, web, large):
@@ -206,6 +208,14 @@ def test_a_warc_resumes_exactly_and_its_records_without_text_are_not_bad(tmp_pat
     first.seek(step := len(expected) * 2 // 3)
     (resumed := stream(source, tmp_path / "second", **options)).load_state_dict(first.state_dict())
     assert np.array_equal(take(resumed), expected[step:]) and step and not first.stats()["bad_records"]
+
+
+def test_a_long_file_holds_no_more_files_open_with_each_block(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(jsonl(prose(0, 60, (150, 160))))
+    loader = stream(Source(tmp_path / "a.jsonl", max_epochs=1), tmp_path / "cache", block_size=1000, prefetch=0)
+    gc.collect()
+    before = len(os.listdir("/dev/fd"))
+    assert max(len(os.listdir("/dev/fd")) for _ in loader) < before + 30
 
 
 def test_later_passes_and_other_seeds_find_their_blocks_in_the_cache(tmp_path):

@@ -25,13 +25,18 @@ from loader.streamed.strands import Strand
 
 VERSION = 1  # In the key of every such block.
 MAX_WHOLE = 16 * MIB  # A remote file up to this size is fetched whole, and so is checked before any of it is served.
-PATIENCE = 2.0  # Seconds to wait for a process that has the file open.
+PATIENCE = 10.0  # Seconds to wait for a process that has a remote file open at the block. A local one gets a fifth.
 MAX_WAITING = 1024  # Blocks whose wait is remembered.
 
 
 class _Kept(NamedTuple):
     reading: Reading
-    closing: ExitStack  # Its file, and the lock that tells other processes of it.
+    closing: ExitStack  # Its file.
+    sign: ExitStack  # The lock that tells other processes at which block it stands.
+
+    def close(self) -> None:
+        with self.sign:
+            self.closing.close()
 
 
 class TextBlocks:
@@ -46,8 +51,8 @@ class TextBlocks:
         key = fingerprint(VERSION, strand.key, place)[:32]
         return CacheEntry(key, self._blocks.load, partial(self._build, strand, cursor))
 
-    def _lock_of(self, strand: Strand) -> Path:
-        return self._cache.folder / "locks" / f"{strand.key}.open"
+    def _lock_of(self, strand: Strand, cursor: Cursor) -> Path:
+        return self._cache.folder / "locks" / f"{self.entry(strand, cursor).key}.open"
 
     def _open(self, part: Block, folder: Path, grow: Claim) -> BinaryIO:
         file, blocks, network = part.file, self._blocks, self._options.network
@@ -60,36 +65,38 @@ class TextBlocks:
             is_small_copy = path.parent == folder and path.stat().st_size <= MAX_WHOLE
             return io.BytesIO(path.read_bytes()) if is_small_copy else path.open("rb")
 
-    def _take_over(self, strand: Strand, cursor: Cursor) -> _Kept | None:
+    def _take_over(self, strand: Strand, cursor: Cursor) -> tuple[Reading | None, ExitStack]:
         """This process's reading of the strand, if it helps. BlockingIOError leaves the block to another process."""
         with self._guard:
             kept = self._kept.get(strand.key)
             is_there = kept and kept.reading.cursor == cursor
             if kept and not is_there and not kept.reading.is_shortcut_to(cursor):
-                self._kept.pop(strand.key).closing.close()
+                self._kept.pop(strand.key).close()
             if cursor.record and not is_there:
                 self._give_time(strand, cursor)
             if kept := self._kept.pop(strand.key, None):
+                kept.sign.close()
                 kept.reading.cursor = cursor
-            return kept
+            return (kept.reading, kept.closing) if kept else (None, ExitStack())
 
     def _give_time(self, strand: Strand, cursor: Cursor) -> None:
         since = self._waiting.setdefault((strand.key, cursor), now := time.monotonic())
         if len(self._waiting) > MAX_WAITING:
             del self._waiting[next(iter(self._waiting))]
-        if now < since + PATIENCE:
-            with locked(self._lock_of(strand), wait=False):
+        if now < since + PATIENCE / (5 if strand.parts[cursor.file].file.is_local else 1):
+            with locked(self._lock_of(strand, cursor), wait=False):
                 pass
 
     def _keep(self, strand: Strand, reading: Reading, closing: ExitStack) -> None:
-        closing.enter_context(locked(self._lock_of(strand), shared=True))
+        sign = ExitStack()
+        sign.enter_context(locked(self._lock_of(strand, reading.cursor), shared=True))
         with self._guard:
             stale = [self._kept.pop(strand.key)] if strand.key in self._kept else []
-            self._kept[strand.key] = _Kept(reading, closing.pop_all())
+            self._kept[strand.key] = _Kept(reading, closing.pop_all(), sign)
             if len(self._kept) > 2 * self._options.shuffle_window:
                 stale.append(self._kept.pop(next(iter(self._kept))))
         for kept in stale:
-            kept.closing.close()
+            kept.close()
 
     def _begin(self, part: Block, cursor: Cursor, folder: Path, grow: Claim, closing: ExitStack) -> Reading:
         reading = Reading(self._open(part, folder, grow), part, self._blocks.request(part.file), cursor)
@@ -98,7 +105,7 @@ class TextBlocks:
 
     def _build(self, strand: Strand, start: Cursor, folder: Path, claim: Claim) -> None:
         blocks, border, cursor = self._blocks, strand.border_after(start.text), start
-        reading, closing = self._take_over(strand, start) or (None, ExitStack())
+        reading, closing = self._take_over(strand, start)
         stretches = []
         expected = min(border - start.text, strand.estimated_text)
         with closing, blocks.writing(folder, claim, expected) as (writer, grow):
@@ -125,4 +132,4 @@ class TextBlocks:
         with self._guard:
             kept, self._kept = self._kept, {}
         for one in kept.values():
-            one.closing.close()
+            one.close()
