@@ -166,6 +166,18 @@ def test_keep_raw_for_one_subset_brings_back_the_shards_of_all(served, tmp_path)
     api.verify(workspace)
 
 
+def test_a_source_that_changed_after_it_was_let_go_is_not_swapped_in_unsaid(tmp_path):
+    workspace, told = api.Workspace(tmp_path / "data"), []
+    with Crawl({"a.jsonl": jsonl(prose(1, 2))}) as server:
+        settings = api.DownloadSettings(tuple(server.urls), discard_raw=True)
+        api.download(workspace, settings, filters=api.Filters(api.FilterSettings(where="bytes > 1")))
+        server.files["a.jsonl"] = jsonl(prose(2, 2))
+        with pytest.raises(CorpusError, match="sha256"):
+            api.download(workspace, api.DownloadSettings(discard_raw=False))
+        api.download(workspace, replace(settings, discard_raw=False), progress=told.append)
+    assert any("changed since they were let go" in str(line) for line in told)
+
+
 def test_a_first_download_goes_on_with_the_flags_that_it_began_with(tmp_path):
     files = {f"{n}.jsonl": jsonl([warcs.page(warcs.paragraphs(n))]) for n in range(3)}
     (listed := tmp_path / "paths.txt").write_text("\n".join(files))

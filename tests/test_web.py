@@ -166,6 +166,20 @@ def test_a_page_reads_alike_in_any_charset(tmp_path):
     ] * 4
 
 
+def test_a_wrong_label_a_poor_guess_or_a_stray_byte_garbles_no_page(tmp_path):
+    quoted, japanese = "It\u2019s a “plain” page of the café.", "これは天気についての普通のページです。"
+    cases = [
+        (page(["Café"]).encode(), "", "Café"),
+        (page([quoted], head="<meta charset=iso-8859-1>").encode(), "", quoted),
+        (page([quoted]).encode("utf-8-sig"), "; charset=iso-8859-1", quoted),
+        (page(["Café naïve, déjà vu"]).encode() + b"<!-- \xe9 -->", "; charset=utf-8", "Café naïve, déjà vu"),
+        (page([quoted]).encode("cp1252"), "; charset=utf-8", quoted),
+        (page([japanese]).encode("euc-jp") + b"<!-- \xff -->", "; charset=euc-jp", japanese),
+    ]
+    data = warc([response("https://a.b/", body, http=f"Content-Type: text/html{label}") for body, label, _ in cases])
+    assert [one["text"] for one in exported(taken(tmp_path, {"a.warc.gz": data}))] == [text for *_, text in cases]
+
+
 def test_a_page_that_would_stall_or_crash_the_extractor_costs_that_page_alone(tmp_path, monkeypatch):
     warcs.spy(tmp_path, monkeypatch)
     crowded = "<p " + " ".join(f"a{n}" for n in range(200_000)) + ">text"

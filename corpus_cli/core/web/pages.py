@@ -128,8 +128,8 @@ def _extract(shard: "Shard", path: Path, earlier: Pages | None) -> Pages:
             deque(reader.read(shard.root / raw.path), maxlen=0)
         except CorpusError as error:
             raise shard.worded(error) from None
-    serves = [()] if is_whole else [*(earlier.serves if earlier else ()), shard.block_lists]
-    return Pages(file.stored, reader.counts.decompressed_bytes, serves)
+    serves = [*(earlier.serves if earlier else ()), shard.block_lists]
+    return Pages(file.stored, reader.counts.decompressed_bytes, [()] if is_whole else serves)
 
 
 def extract(shard: "Shard") -> bool:

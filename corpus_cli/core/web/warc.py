@@ -92,7 +92,7 @@ def _captures(stream: BinaryIO, request: Request) -> Iterator[tuple[Any, Fields]
     try:
         for record in ArchiveIterator(stream, parse_http=False, max_header_len=MAX_HEADER_BYTES, stream_detect=False):
             headers, length, place = record.headers, record.content_length, f"record {number}"
-            if not headers.get("Content-Length", "").isdecimal():
+            if not (headers.get("Content-Length") or "").isdecimal():
                 raise request.damaged(f"{place} has no WARC header with a length")
             kind = (headers.get("WARC-Type") or "").lower()
             block = record.reader.read(MAX_PAGE_BYTES + MAX_HEADER_BYTES) if kind in _CAPTURES else b""

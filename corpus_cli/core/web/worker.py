@@ -35,6 +35,16 @@ def _is_in_script(html: str, at: int) -> bool:
     return html.rfind("<script", 0, at) > html.rfind("</script", 0, at)
 
 
+def _as_utf8(data: bytes) -> str | None:
+    """The text, if nearly all that is not ASCII is UTF-8. Text in other charsets is not, and labels and guesses err."""
+    try:
+        return None if data.isascii() else data.decode("utf-8-sig")  # ISO-2022-JP is ASCII.
+    except UnicodeDecodeError:
+        text = data.decode("utf-8-sig", "ignore")
+    sound, stray = len(text) - len(text.encode("ascii", "ignore")), len(data) - len(text.encode())
+    return text if sound > 3 * stray else None
+
+
 def main_text_by(name: str) -> Callable[[str, Any], str | None]:
     """A function of the HTML and of its tree."""
     if name == "trafilatura":
@@ -58,8 +68,11 @@ def extractor(name: str) -> Callable[[bytes, str], str | None]:
     def extract(data: bytes, charset: str) -> str | None:
         if (tags := data.count(b"<")) > MAX_TAGS:
             return None
-        declared = map_encoding_to_html5(charset, fallback_utf8=False) if charset else None
-        html = bytes_to_str(data, declared or detect_encoding(data, from_html_meta=True) or "utf-8")
+        if (html := _as_utf8(data)) is None:
+            declared = map_encoding_to_html5(charset, fallback_utf8=False) if charset else None
+            encoding = declared or detect_encoding(data, from_html_meta=True) or "utf-8"
+            # With a fallback, one stray byte would turn a whole page in Shift JIS into Latin letters.
+            html = bytes_to_str(data, encoding, fallback_encodings=("cp1252",) * (encoding == "utf-8"))
         if _has_crowded_tag(html):
             return None
         tree: Any = HTMLTree.parse(html)
@@ -79,8 +92,9 @@ def serve(name: str) -> None:
         limits = [limit for limit in resource.getrlimit(resource.RLIMIT_AS) if limit != resource.RLIM_INFINITY]
         resource.setrlimit(resource.RLIMIT_AS, (min([MAX_MEMORY, *limits]),) * 2)
     extract = extractor(name)
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(extract(*pickle.load(sys.stdin.buffer)), answers)
+    pages = os.fdopen(0, "rb")
+    while pages.peek(1):
+        pickle.dump(extract(*pickle.load(pages)), answers)
         answers.flush()
 
 

@@ -123,6 +123,15 @@ def run_download(
     taken = {result.shard.name: result for result in results if isinstance(result, Taken)}
     if empty := [shard.source for shard, *_ in taken.values() if not shard.raw_bytes and not shard.origin]:
         progress(f"These shards are empty: {some(empty)}.")
+    let_go = (
+        {shard.source: shard.sha256 for shard in last.shards if shard.can_be_discarded}
+        if last and last.discard_raw
+        else {}
+    )
+    if other := [
+        shard.source for shard, *_ in taken.values() if let_go.get(shard.source, shard.sha256) != shard.sha256
+    ]:
+        progress(f"These have changed since they were let go, and are taken as they are now: {some(other)}.")
     for told in [told for one in taken.values() for told in one.notes][:MAX_NOTES_SHOWN]:
         progress(told)
     left_out = _left_out(workspace, order, lists, list(taken.values()), progress)

@@ -121,8 +121,8 @@ def put_back(shard: Shard, file: SourceFile, settings: DownloadSettings, receive
             _take_remote(file, destination, replace(settings, refresh=False), received)
     except CorpusError as error:
         problem = ("it was let go by --discard-raw and is needed again, but ", error.problem)
-        other = "If it has changed or gone for good, give `corpus download` the sources as they are now, with --refresh"
-        raise CannotFetch(problem, (error.fix, ". " * bool(error.fix), other), file=file.source) from None
+        other = "if it has changed or gone for good, give `corpus download` the sources as they are now, with --refresh"
+        raise CannotFetch(problem, (error.fix, "; " * bool(error.fix), other), file=file.source) from None
 
 
 def _check_field(path: Path, wanted: Wanted, reading: str) -> None:
