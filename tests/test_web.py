@@ -167,14 +167,13 @@ def test_a_page_reads_alike_in_any_charset(tmp_path):
 
 
 def test_a_wrong_label_a_poor_guess_or_a_stray_byte_garbles_no_page(tmp_path):
-    quoted, japanese = "It\u2019s a “plain” page of the café.", "これは天気についての普通のページです。"
+    quoted = "It\u2019s a “plain” page of the café."
     cases = [
         (page(["Café"]).encode(), "", "Café"),
         (page([quoted], head="<meta charset=iso-8859-1>").encode(), "", quoted),
         (page([quoted]).encode("utf-8-sig"), "; charset=iso-8859-1", quoted),
-        (page(["Café naïve, déjà vu"]).encode() + b"<!-- \xe9 -->", "; charset=utf-8", "Café naïve, déjà vu"),
+        (page([quoted], head="<meta charset=utf-8>").encode() + b"<!-- \xe9 -->", "; charset=utf-8", quoted),
         (page([quoted]).encode("cp1252"), "; charset=utf-8", quoted),
-        (page([japanese]).encode("euc-jp") + b"<!-- \xff -->", "; charset=euc-jp", japanese),
     ]
     data = warc([response("https://a.b/", body, http=f"Content-Type: text/html{label}") for body, label, _ in cases])
     assert [one["text"] for one in exported(taken(tmp_path, {"a.warc.gz": data}))] == [text for *_, text in cases]

@@ -24,7 +24,8 @@ def go_on_to_dedup(workspace: Workspace, executor: Executor, progress: Progress,
     from corpus_cli.stages.dedup import dedup
 
     settings = workspace.last_settings(DedupManifest) or DedupSettings()
-    summary["dedup"], text = summaries.dedup_result(dedup(workspace, settings, executor, progress))
+    done, follows_filter = dedup(workspace, settings, executor, progress), workspace.filtered.exists()
+    summary["dedup"], text = summaries.dedup_result(done, tells_skipped=not follows_filter)
     return f"\n{text}"
 
 

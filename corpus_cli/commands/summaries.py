@@ -34,7 +34,7 @@ def filter_result(done: "Filtered") -> tuple[dict[str, Any], str]:
     return summary | skipped | more, text + note
 
 
-def dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:
+def dedup_result(done: "Deduplicated", tells_skipped: bool = True) -> tuple[dict[str, Any], str]:
     manifest, (skipped, note) = done.manifest, _skipped(done.manifest)
     summary = {
         "documents": manifest.documents,
@@ -48,7 +48,7 @@ def dedup_result(done: "Deduplicated") -> tuple[dict[str, Any], str]:
         text += f"\nCut {{cut_lines:,}} repeated lines ({format_size(summary['cut_bytes'])}) from {{cut_documents:,}}"
         text += " kept documents. Of the removed ones, {repeated_passages:,} were over 80% such lines."
     more = {"shards_signed": done.shards_signed, "manifest_sha256": manifest.sha256}
-    return summary | skipped | more, text.format(**summary) + note
+    return summary | skipped | more, text.format(**summary) + note * tells_skipped
 
 
 def tokenize_result(done: "Tokenized") -> tuple[dict[str, Any], str]:

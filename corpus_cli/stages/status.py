@@ -57,7 +57,10 @@ def status(workspace: Workspace, progress: Callable[[str], object] = silent) -> 
     waiting = next((kind for kind, state in chain.states.items() if state not in (CURRENT, OFF)), None)
     # Without its sources, `download` would go back to those of the last download that finished.
     following = f"corpus {waiting.stage}{' SOURCE...' * (waiting is STAGES[0])}" if waiting else None
-    if following and (subset := next(iter(unfinished_downloads(workspace.root)), DEFAULT_SUBSET)) != DEFAULT_SUBSET:
+    unfinished = unfinished_downloads(workspace.root)
+    if any(begun.flags.by_recipe for begun in unfinished.values()):
+        following = "corpus build RECIPE"
+    elif following and (subset := next(iter(unfinished), DEFAULT_SUBSET)) != DEFAULT_SUBSET:
         following += f" --subset {subset}"
     note_changed_files(chain, progress)
     lines = ledger.shard_ledgers(chain)

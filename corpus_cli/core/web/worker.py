@@ -35,16 +35,6 @@ def _is_in_script(html: str, at: int) -> bool:
     return html.rfind("<script", 0, at) > html.rfind("</script", 0, at)
 
 
-def _as_utf8(data: bytes) -> str | None:
-    """The text, if nearly all that is not ASCII is UTF-8. Text in other charsets is not, and labels and guesses err."""
-    try:
-        return None if data.isascii() else data.decode("utf-8-sig")  # ISO-2022-JP is ASCII.
-    except UnicodeDecodeError:
-        text = data.decode("utf-8-sig", "ignore")
-    sound, stray = len(text) - len(text.encode("ascii", "ignore")), len(data) - len(text.encode())
-    return text if sound > 3 * stray else None
-
-
 def main_text_by(name: str) -> Callable[[str, Any], str | None]:
     """A function of the HTML and of its tree."""
     if name == "trafilatura":
@@ -68,11 +58,9 @@ def extractor(name: str) -> Callable[[bytes, str], str | None]:
     def extract(data: bytes, charset: str) -> str | None:
         if (tags := data.count(b"<")) > MAX_TAGS:
             return None
-        if (html := _as_utf8(data)) is None:
-            declared = map_encoding_to_html5(charset, fallback_utf8=False) if charset else None
-            encoding = declared or detect_encoding(data, from_html_meta=True) or "utf-8"
-            # With a fallback, one stray byte would turn a whole page in Shift JIS into Latin letters.
-            html = bytes_to_str(data, encoding, fallback_encodings=("cp1252",) * (encoding == "utf-8"))
+        # UTF-8 comes first: labels and guesses are often wrong, and text in another charset is seldom valid UTF-8.
+        others = map_encoding_to_html5(charset, fallback_utf8=False), detect_encoding(data, from_html_meta=True)
+        html = bytes_to_str(data, "utf-8", "replace", filter(None, others))
         if _has_crowded_tag(html):
             return None
         tree: Any = HTMLTree.parse(html)
