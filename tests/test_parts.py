@@ -322,7 +322,7 @@ def test_every_worker_takes_parts_and_few_are_copied_at_a_time(tmp_path, cut_at,
     cut_at(3000)
     workspace = downloaded(tmp_path / "data", written(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(TEXTS))))
     shards = current_shards(workspace.chain())
-    shard_tasks.run_on_shards(Watched(5, 128), shards, Processes(workers), silent)
+    shard_tasks.run_on_shards(Watched(5, 128, False, None), shards, Processes(workers), silent)
     makers, firsts, copies = zip(
         *(map(int, line.split()) for line in (workspace.root / "log").read_text().splitlines())
     )

@@ -86,8 +86,8 @@ class Cache:
         self._total, self._has_counted = self._locks / "total", False  # At least what the entries take, in bytes.
         self._held: list[int] = []  # The sizes of the entries that this loader needs now.
         self._guard = threading.Lock()
-        self._leased = Leases().locked
-        self._locked = locked if limit is None else self._leased  # With no limit nothing is evicted, or counted.
+        self._leases = Leases()
+        self._locked = locked if limit is None else self._leases.locked  # With no limit nothing is evicted, or counted.
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._guard:
@@ -116,7 +116,7 @@ class Cache:
             if (value := entry.load(folder)) is None:
                 if not claim:
                     raise BlockingIOError
-                with self._leased(self._locks / f"{entry.key}.build", wait=False):
+                with self._leases.locked(self._locks / f"{entry.key}.build", wait=False):
                     if (value := entry.load(folder)) is None:
                         value = self._build(entry, folder, claim)
             with suppress(OSError):  # Another user's entry, or a read-only cache.
@@ -232,7 +232,7 @@ class Cache:
     ) -> list[T]:
         """Hold all of the entries, or none."""
         values: dict[int, T] = {}
-        with ExitStack() as held:
+        with self._leases.renewing(), ExitStack() as held:
             # What is there is held first, so that building the rest cannot evict it.
             for way in chain([None], (claim for _ in tries())):
                 if gives_way and self.is_starved():

@@ -43,6 +43,7 @@ def is_leased(lock: Path, kinds: tuple[str, ...] = ("alone",), now: float | None
 class Leases:
     def __init__(self) -> None:
         self._held: set[Path] = set()
+        self._users = 0
         self._guard = threading.RLock()  # The garbage collector may end a lease in a thread that is taking one.
         self._renewer: tuple[threading.Thread, threading.Event] | None = None
 
@@ -54,22 +55,27 @@ class Leases:
                     if path not in self._held:  # It has ended meanwhile.
                         path.unlink()
 
-    def _begin(self, path: Path) -> None:
+    @contextmanager
+    def renewing(self) -> Iterator[None]:
+        """One thread serves all the leases within it. To start and join one for each would keep others waiting."""
         with self._guard:
-            self._held.add(path)
+            self._users += 1
             if not (self._renewer and self._renewer[0].is_alive()):
                 self._renewer = start("leases", self._renew, stop := threading.Event()), stop
+        try:
+            yield
+        finally:
+            with self._guard:
+                self._users -= 1
+                renewer, self._renewer = (None, self._renewer) if self._users else (self._renewer, None)
+            if renewer:
+                renewer[1].set()
+                join(renewer[0])
 
     def _end(self, path: Path, owner: int) -> None:
-        if os.getpid() != owner:  # A forked child must not end its parent's lease.
-            return
-        with self._guard:
-            self._held.discard(path)
+        self._held.discard(path)
+        if os.getpid() == owner:  # A forked child must not end its parent's lease.
             path.unlink(missing_ok=True)
-            renewer, self._renewer = (None, self._renewer) if self._held else (self._renewer, None)
-        if renewer:
-            renewer[1].set()
-            join(renewer[0])
 
     def _take(self, stack: ExitStack, lock: Path, shared: bool) -> bool:
         path = _folder(lock) / f"{'shared' if shared else 'alone'}.{unique_name()}"
@@ -84,14 +90,14 @@ class Leases:
             mine.callback(self._end, path, os.getpid())
             if is_leased(lock, ("alone",) if shared else ("alone", "shared"), path.stat().st_mtime):
                 return False
-            self._begin(path)
+            self._held.add(path)
             stack.push(mine.pop_all())
         return True
 
     @contextmanager
     def locked(self, lock: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
         """As the plain `locked`."""
-        with locked(lock, shared=shared, wait=wait), ExitStack() as stack:
+        with self.renewing(), locked(lock, shared=shared, wait=wait), ExitStack() as stack:
             pause = 0.004
             while not self._take(stack, lock, shared):
                 if not wait:
