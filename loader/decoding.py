@@ -64,10 +64,10 @@ class Decoder:
         require(not unknown, f"the tokenizer has no id {unknown and unknown[0]}: its ids are 0 to {size - 1:,}")
         return self._decode(row.tolist())
 
-    def document_text(self, ids: np.ndarray, offset: int) -> str:
+    def document_text(self, ids: np.ndarray, offset: int, is_end: bool) -> str:
         """A stretch of one document, without the BOS and the EOS that were put around it."""
         ids = ids[int(offset == 0 and ids[0] == self._vocabulary.bos_id) :]
-        return self._decode(ids[: len(ids) - int(self._vocabulary.eos_id in ids[-1:])].tolist())
+        return self._decode(ids[: len(ids) - int(is_end and self._vocabulary.eos_id in ids[-1:])].tolist())
 
     @property
     def dtype(self) -> np.dtype:

@@ -73,7 +73,7 @@ def provenance(order: Order, step: int, decoder: Decoder | None) -> list[dict[st
             stretch = {"row": number, "start": start - first, "tokens": end - start, "source": names[index]}
             stretch |= {"url": shard.source, "record": record, "document": f"{shard.name}:{record}"}
             if decoder:
-                text = "" if is_excluded else decoder.document_text(ids[index][start:end], offset)
+                text = "" if is_excluded else decoder.document_text(ids[index][start:end], offset, end == position)
                 stretch |= {"offset": offset, "text": text}
             found.append(stretch | {"excluded": True} if is_excluded else stretch)
     return found
