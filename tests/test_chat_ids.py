@@ -115,6 +115,17 @@ def test_ids_equal_those_of_transformers_for_smollm2(tmp_path, template):
 
 
 @pytest.mark.transformers
+def test_white_space_before_a_digit_is_cut_as_tokenizer_json_says(tmp_path):
+    _transformers(SMOL)
+    from transformers import PreTrainedTokenizerFast
+
+    reference, chat = PreTrainedTokenizerFast.from_pretrained(SMOL), turns("x =  42", "Steps:\n\n1. Go\n\n2. Stop")
+    [(ids, _)] = _stored(tmp_path, [chat], SMOL)
+    assert ids == reference.apply_chat_template(chat, return_dict=False)
+    assert "ĊĊ" in reference.convert_ids_to_tokens(ids)
+
+
+@pytest.mark.transformers
 def test_ids_equal_those_of_transformers_for_inst_on_sentencepiece(tmp_path, pieces):
     reference, messages = _transformers(pieces), conversations(2, 60, ODDITIES)
     wanted = [reference.apply_chat_template(chat, return_dict=False) for chat in messages]
