@@ -1,5 +1,6 @@
 """Open a loader's sources, and hold them to one tokenizer."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import require
 from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy, rechecked
 from loader.options import Options, cache_errors
+from loader.selecting.lists import names_documents
 from loader.source import Source
 from loader.stored.prepared import PreparedSource
 from loader.stored.workspaces import Prepared, Workspaces
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from loader.streamed.source import StreamedSource
 
 Opened = dict[str, "PreparedSource | StreamedSource"]
+_TAKEDOWN = "to take documents out, give their names to the loader, as in TokenLoader(..., exclude='takedown.txt')"
 
 
 def _find(name: str, tokens: tuple[str | None, str | None], folder: Path, known: Vocabulary | None) -> Vocabulary:
@@ -89,7 +92,27 @@ def _vocabulary(prepared: Mapping[str, Prepared], streams: bool, options: Option
     return vocabulary
 
 
+def _check_prepared(source: Source) -> None:
+    """A workspace cannot honour these, and to pass over them would train on what the user meant to leave out."""
+    fixes = {
+        "exclude": _TAKEDOWN,
+        "include": "choose from it with subset= or where=",
+        "chat_template": "its conversations are written already, so give that to `corpus tokenize --chat-template`",
+    }
+    for name, fix in fixes.items():
+        if getattr(source, name):
+            raise UsageError(f"Source({name}=...) is for raw files, and {source.shown} is a workspace", fix)
+
+
+def _check_raw(source: Source, options: Options) -> None:
+    """Only a warning, since a folder may hold a list of names that is not to be read as text."""
+    if options.exclude is None and (glob := next(filter(names_documents, source.read.exclude), None)):
+        problem = f"Source(exclude={glob!r}) is a glob of files, and leaves out no document of {source.shown}"
+        warnings.warn(f"{problem}; {_TAKEDOWN}", stacklevel=1)
+
+
 def _prepared_source(name: str, source: Source, data: Prepared, options: Options) -> PreparedSource:
+    _check_prepared(source)
     shown, selection = f"subset {source.subset!r} of {source.shown}" if source.subset else source.shown, None
     if source.where:
         from loader.selecting.selection import select
@@ -144,6 +167,7 @@ def _open(
             from loader.streamed.cache import Cache
             from loader.streamed.source import StreamedSource
 
+            _check_raw(source, options)
             cache = cache or Cache(options.cache_folder, options.cache_limit)
             with cache_errors(cache.folder):
                 opened[name] = StreamedSource(name, source, vocabulary, options, cache)

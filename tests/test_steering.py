@@ -291,7 +291,7 @@ def test_a_remix_that_restarts_a_source_says_so(corpora, tmp_path):
     [
         ({"global_batch_size": {5: 4}}, "needs a size at step 0"),
         ({"global_batch_size": {}}, "needs a size at step 0"),
-        ({"global_batch_size": {"0": 4}}, "a step in global_batch_size must be a whole number"),
+        ({"global_batch_size": {"1k": 4}}, "a step in global_batch_size must be a whole number"),
         ({"global_batch_size": {0: 4, 9: 0}}, "global_batch_size at step 9 must be a whole number"),
         ({"global_batch_size": {0: 4, 9: 5}, "rank": 0, "world_size": 2}, "divide global_batch_size 5 at step 9"),
         ({"global_batch_size": {0: 4, 9: 6}, "micro_batch_size": 4}, "micro_batch_size 4 must divide .* at step 9"),

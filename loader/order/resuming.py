@@ -10,10 +10,16 @@ from corpus_cli.core.settings import require
 from loader.opening import Opened
 from loader.order.mixture import Mixture
 from loader.order.schedule import Schedule
-from loader.state import Plan, State, differences
+from loader.state import Plan, SourceState, State, differences
 from loader.stored.prepared import PreparedSource
 
 _EXCLUDE = "To take documents out of a run, keep the data as it was and name them in exclude=, which repeats nothing"
+_UNDO = "If `corpus remove` has taken them out already, run `corpus remove --undo` and `corpus tokenize` first. "
+
+
+def _has_other_tokens(saved: SourceState | None, identity: Mapping[str, str | int]) -> bool:
+    """Whether a workspace gives other documents than it did."""
+    return bool(saved and saved.rows and saved.identity["data"] != identity["data"])
 
 
 def check_sources(state: State, identities: Mapping[str, Mapping[str, str | int]]) -> None:
@@ -24,8 +30,9 @@ def check_sources(state: State, identities: Mapping[str, Mapping[str, str | int]
         for fault in differences(state.sources[name].identity, identities[name], f" of source {name!r}")
     ]
     if faults:
+        has_other_tokens = any(_has_other_tokens(state.sources.get(name), now) for name, now in identities.items())
         raise UsageError(
-            f"the state is from another run: {'; '.join(faults)}. {_EXCLUDE}. "
+            f"the state is from another run: {'; '.join(faults)}. {_EXCLUDE}. {_UNDO * has_other_tokens}"
             "Give other data another name: it then starts from its first row"
         )
     dropped = {name: saved.identity for name, saved in state.sources.items() if name not in identities}

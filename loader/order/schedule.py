@@ -17,21 +17,20 @@ import numpy as np
 
 from corpus_cli.core.settings import require
 from loader.order.mixture import MAX_ROWS
-from loader.source import MAX_SIZE, whole_number
+from loader.source import MAX_SIZE, by_steps, whole_number
 from loader.state import Sizes
 from loader.stored.token_array import counting
 
-Scheduled = int | Mapping[int, int]  # One size, or sizes from steps on.
+Scheduled = int | Mapping[int, int] | Mapping[str, int]  # One size, or sizes from steps on.
 
 
 def changes_of(name: str, given: Scheduled) -> dict[int, int]:
     """A size from each step on, in the order of the steps."""
+    require(not isinstance(given, list | tuple), f"{name} must be a number, or a dict as in {{0: 256, 1000: 512}}")
     if not isinstance(given, Mapping):
         return {0: whole_number(name, given, 1, MAX_SIZE)}
-    changes = {
-        whole_number(f"a step in {name}", step, 0): whole_number(f"{name} at step {step}", size, 1, MAX_SIZE)
-        for step, size in given.items()
-    }
+    sizes = by_steps(name, given)
+    changes = {step: whole_number(f"{name} at step {step}", size, 1, MAX_SIZE) for step, size in sizes.items()}
     require(0 in changes, f"{name} needs a size at step 0, as in {{0: 256, 1000: 512}}")
     # A formula may give a size for every step. Only the changes are kept.
     return dict(next(run) for _, run in groupby(sorted(changes.items()), key=lambda change: change[1]))

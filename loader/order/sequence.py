@@ -12,12 +12,12 @@ from loader.opening import Opened
 from loader.order import resuming
 from loader.order.mixture import Mixture
 from loader.order.schedule import Schedule
-from loader.source import Source, weight_of, whole_number
+from loader.source import Source, by_steps, weight_of, whole_number
 from loader.state import Plan, ShuffleWindow, SourceState, State
 from loader.stored.prepared import PreparedSource
 from loader.stored.rows import Rows, padding
 
-Phases = Mapping[int, Mapping[str, float]]
+Phases = Mapping[int, Mapping[str, float]] | Mapping[str, Mapping[str, float]]
 
 
 def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, unit: str, context_length: int) -> Plan:
@@ -33,9 +33,7 @@ def make_plan(sources: Mapping[str, Source], opened: Opened, phases: Phases, uni
     weights, changes = {name: float(source.weight) for name, source in sources.items()}, []
     is_nested = isinstance(phases, Mapping) and all(isinstance(changed, Mapping) for changed in phases.values())
     require(is_nested, "phases must map steps to weights, as in {1000: {'web': 0.5}}")
-    for step, changed in sorted(
-        {0: {}, **{whole_number("a phase's step", s, 0): w for s, w in phases.items()}}.items()
-    ):
+    for step, changed in sorted({0: {}, **by_steps("phases", phases)}.items()):
         for name, weight in changed.items():
             if name not in sources:
                 raise UsageError(f"the phase at step {step} names no source {name!r}; {suggestion(name, sources)}")

@@ -1,9 +1,9 @@
 """Which steps a run takes, and which rows of each are this rank's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,13 @@ class Shape(NamedTuple):
     accumulation_steps: int
 
 
-def _merged(skip: Iterable[tuple[int, int] | range]) -> list[range]:
+def _merged(skip: Any) -> list[range]:
     usage = "skip must list ranges of steps with the stop left out, as in [(1000, 1010)]"
-    require(isinstance(skip, Iterable), usage)
+    skip = [skip] if isinstance(skip, range) and skip else skip.tolist() if isinstance(skip, np.ndarray) else skip
+    require(isinstance(skip := skip or (), Iterable), usage)
     pairs = [(entry.start, entry.stop) if isinstance(entry, range) and entry.step == 1 else entry for entry in skip]
-    require(all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs), usage)
+    is_pairs = all(isinstance(pair, Sequence) and not isinstance(pair, range) and len(pair) == 2 for pair in pairs)
+    require(is_pairs, usage)
     merged: list[range] = []
     for start, stop in sorted([whole_number("a step in skip", step, 0) for step in pair] for pair in pairs):
         require(start < stop, usage)
@@ -48,9 +50,7 @@ class Share:
         rank: int, ranks: int, micro: Scheduled | None, steps: int | None, skip: Iterable[tuple[int, int] | range]
     ) -> "Share":
         sizes = {0: 0} if micro is None else changes_of("micro_batch_size", micro)
-        return Share(
-            rank, ranks, sizes, None if steps is None else whole_number("steps", steps, 0), _merged(skip or ())
-        )
+        return Share(rank, ranks, sizes, None if steps is None else whole_number("steps", steps, 0), _merged(skip))
 
     def changes(self, schedule: Schedule) -> list[int]:
         """The steps at which batches may take another shape, from 0 on."""

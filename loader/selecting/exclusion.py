@@ -1,8 +1,9 @@
 """`exclude=`: blank the named documents in every source that has them."""
 
+import os
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loader.selecting.known import Known
@@ -30,10 +31,19 @@ def _warn_of_removed(data: Prepared, wanted: Records, found: Records) -> None:
         )
 
 
-def exclude(given: Any, sources: Sources) -> None:
-    """`given` is a file, a list of names, or a dict of those by source."""
-    wanted: dict[str, Records] = defaultdict(Records)
+def _lists(given: Any) -> Iterator[tuple[str | None, Any]]:
+    """Each file or list of names, with the source that it was given for."""
     for owner, listed in given.items() if isinstance(given, Mapping) else [(None, given)]:
+        if isinstance(listed, list | tuple) and listed and all(isinstance(file, os.PathLike) for file in listed):
+            yield from ((owner, file) for file in listed)
+        else:
+            yield owner, () if listed is None else listed
+
+
+def exclude(given: Any, sources: Sources) -> None:
+    """`given` is a file, a list of Paths, a list of names, or a dict of those by source."""
+    wanted: dict[str, Records] = defaultdict(Records)
+    for owner, listed in _lists(given):
         for name, found in resolve(read_names(listed), sources, owner, "exclude={{{!r}: 'takedown.txt'}}").items():
             for shard, records in found.items():
                 wanted[name].add(shard, records)

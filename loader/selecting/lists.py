@@ -32,7 +32,8 @@ class Names:
         self.by_shard: dict[str, array[int]] = defaultdict(partial(array, "q"))
         for number, line in enumerate(lines, 1):
             if not isinstance(line, str):
-                raise self.refusal(number, f"a document's name is a string, and {shown(repr(line))[1:-1]} is not")
+                fix = "give its `document`" if isinstance(line, dict) or hasattr(line, "document") else ""
+                raise self.refusal(number, f"a document's name is a string, and {shown(repr(line))[1:-1]} is not", fix)
             shard, _, record = (name := line.strip(_BLANKS)).rpartition(":")
             if name.startswith("#"):  # No shard's name does.
                 continue
@@ -42,6 +43,8 @@ class Names:
                 fix = "write one SHARD:RECORD on each line, as `corpus find` does into a file"
                 if "://" in name:
                     fix += """; `corpus find --where "url = '...'"` gives the names for a URL"""
+                elif not file and os.path.isfile(name):
+                    fix = "give one file as exclude='takedown.txt', and several as a list of Path objects"
                 raise self.refusal(number, f"{shown(name)} is not a document's name", fix)
 
     def refusal(self, line: int, problem: str, fix: str = "") -> UsageError:
@@ -63,3 +66,11 @@ def read_names(given: Any) -> Names:
     except OSError as error:
         fix = "give exclude= a file with a document's name on each line, or a list, as in ['part-0.jsonl:7']"
         raise UsageError(f"exclude={shown(os.fspath(given))} cannot be read ({error.strerror})", fix) from None
+
+
+def names_documents(glob: str) -> bool:
+    """Whether what was given as a glob of files is a document's name, or a file of such names."""
+    try:
+        return bool(read_names(glob if os.path.isfile(os.path.expanduser(glob)) else [glob]).by_shard)
+    except UsageError:
+        return False

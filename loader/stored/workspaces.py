@@ -52,7 +52,11 @@ class Workspaces:
             chain = workspace.chain()
             self._manifests[workspace.root] = chain.held(TokenizeManifest)
             if chain.is_behind(TokenizeManifest):
-                message = f"{workspace.root} has changed since it was tokenized; run `corpus tokenize`"
+                message = (
+                    f"{workspace.root} has changed since it was tokenized, so any document that was removed since is "
+                    "still served. For a new run, run `corpus tokenize`. To resume a run, leave the tokens as they "
+                    "are, or its state is refused, and name the documents in exclude="
+                )
                 warnings.warn(message, stacklevel=1)
         elif workspace.lock:
             workspace.lock.check(self._manifests[workspace.root])
