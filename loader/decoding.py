@@ -1,7 +1,6 @@
 """Ids back to text, with the tokenizer that made them."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from loader.batches import IGNORE
 from loader.opening import Opened
 from loader.options import Options
 from loader.stored.prepared import PreparedSource
+from loader.threads import cached_property
 
 
 def _from_bytes(ids: list[int]) -> str:

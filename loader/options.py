@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import cached_property
 from pathlib import Path
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import user_cache, user_path
 from corpus_cli.core.settings import ENGINES, Network, require, require_choice
 from loader.source import Source, StrPath, whole_number
+from loader.threads import cached_property
 
 
 @dataclass(frozen=True, kw_only=True)

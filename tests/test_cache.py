@@ -104,7 +104,8 @@ def test_a_limit_too_small_for_a_window_is_refused_at_the_start(hub, tmp_path, f
 def test_a_window_far_larger_than_its_files_suggest_is_refused_when_it_is_met(tmp_path):
     (tmp_path / "a.jsonl.zst").write_bytes(zstandard.compress(b'{"text": "again and again"}\n' * 10_000))
     with pytest.raises(CorpusError, match="too small for one window"):
-        take(stream(tmp_path / "a.jsonl.zst", tmp_path / "cache", cache_limit=ONE_WINDOW), 1)
+        take(stream(tmp_path / "a.jsonl.zst", tmp_path / "cache", cache_limit=ONE_WINDOW, order_version=1), 1)
+    assert take(stream(tmp_path / "a.jsonl.zst", tmp_path / "cache", cache_limit=ONE_WINDOW), 1)  # It cuts by text.
 
 
 @pytest.mark.usefixtures("impatient")

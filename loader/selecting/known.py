@@ -1,13 +1,12 @@
 """What a workspace knows of records that a source does not serve."""
 
-from functools import cached_property
-
 import numpy as np
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.shards import Shard, current_shards
 from loader.stored.token_array import ShardFile
 from loader.stored.workspaces import Prepared
+from loader.threads import cached_property
 
 
 class Known:

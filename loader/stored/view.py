@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from loader.stored.borders import Borders
 from loader.stored.rows import Rows, padding, repeated
 from loader.stored.stretches import DocumentStretches, Stretches
 from loader.stored.token_array import Pieces, Ranges, Records, TokenArray
+from loader.threads import cached_property
 
 
 @dataclass(frozen=True)

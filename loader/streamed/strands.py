@@ -7,7 +7,7 @@ so one tokenized block serves them all.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import zip_longest
 
 import numpy as np
@@ -18,6 +18,7 @@ from corpus_cli.core.settings import KIB
 from loader.options import Options
 from loader.permutation import key_of, permute, shuffled
 from loader.streamed.blocks import Block, Blocks, by_ranges, estimated_text
+from loader.threads import cached_property
 
 FIRST_BLOCK = 512 * KIB  # The slowest engine takes a quarter of a second for it.
 SMALL_SHARE = 4  # A file is small if this many of its size fit a block.
