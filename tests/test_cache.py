@@ -105,7 +105,8 @@ def test_a_window_far_larger_than_its_files_suggest_is_refused_when_it_is_met(tm
     (tmp_path / "a.jsonl.zst").write_bytes(zstandard.compress(b'{"text": "again and again"}\n' * 10_000))
     with pytest.raises(CorpusError, match="too small for one window"):
         take(stream(tmp_path / "a.jsonl.zst", tmp_path / "cache", cache_limit=ONE_WINDOW, order_version=1), 1)
-    assert take(stream(tmp_path / "a.jsonl.zst", tmp_path / "cache", cache_limit=ONE_WINDOW), 1)  # It cuts by text.
+    # Order 2 cuts its blocks by their text.
+    assert len(take(stream(tmp_path / "a.jsonl.zst", tmp_path / "cache", cache_limit=ONE_WINDOW), 1))
 
 
 @pytest.mark.usefixtures("impatient")

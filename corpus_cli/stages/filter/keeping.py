@@ -55,7 +55,7 @@ def _may_go(shard: Shard, judge: Judge, verdicts: Verdicts, restored: Sequence[i
 
 
 @dataclass(frozen=True)
-class Keeper:
+class Condenser:
     measure: Measure
     judgings: dict[str, Judging]  # By subset.
     restored: dict[str, list[int]]  # By the name of the shard.

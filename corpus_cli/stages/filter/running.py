@@ -27,7 +27,7 @@ from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker, un
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.download.discarding import Condense, fetch_again
 from corpus_cli.stages.filter.judging import Judge
-from corpus_cli.stages.filter.keeping import Held, Judged, Keeper
+from corpus_cli.stages.filter.keeping import Condenser, Held, Judged
 from corpus_cli.stages.filter.measuring import Measure, MeasuredShard
 from corpus_cli.stages.filter.steps import Steps, steps_of
 from corpus_cli.stages.filter.tombstones import HEADER
@@ -85,12 +85,12 @@ def _index(root: Path, path: Path, block_list: block_lists.BlockListFile) -> Sto
 
 
 def _judge(
-    judges: dict[str, Judge], keeper: Keeper, folder: Path, task: tuple[int, Shard, MeasuredShard | Held]
+    judges: dict[str, Judge], condenser: Condenser, folder: Path, task: tuple[int, Shard, MeasuredShard | Held]
 ) -> Judged:
     index, shard, made = task
     judge, scratch = judges[shard.raw.subset], folder / f"filtered-{index}"
     if isinstance(made, Held):
-        return keeper.judge(fetch_again, shard, made, judge, scratch)
+        return condenser.judge(fetch_again, shard, made, judge, scratch)
     return Judged(made, judge(replace(shard, counts=made.counts, edits=made.edits, measures=made.measures), scratch))
 
 
@@ -135,12 +135,12 @@ def _steps(workspace: Workspace, filters: Filters, subsets: Iterable[str]) -> tu
     return steps, filters.mapped(lambda settings: described[settings].pinned), hashed
 
 
-def _keeper(steps: dict[str, Steps], restored: Iterable[Restored] = ()) -> Keeper:
+def _condenser(steps: dict[str, Steps], restored: Iterable[Restored] = ()) -> Condenser:
     records = defaultdict(list)
     for entry in restored:
         records[entry.shard].append(entry.record)
     measure = Measure({subset: its.reading for subset, its in steps.items()})
-    return Keeper(measure, {subset: its.judging for subset, its in steps.items()}, dict(records))
+    return Condenser(measure, {subset: its.judging for subset, its in steps.items()}, dict(records))
 
 
 def _able(executor: Executor, measure: Measure) -> Executor:
@@ -152,26 +152,26 @@ def early_filter(
     workspace: Workspace, filters: Filters, subsets: list[str], executor: Executor
 ) -> tuple[Condense, Executor]:
     """What a download under --discard-raw does with each shard, and the executor that can do it."""
-    keeper = _keeper(_steps(workspace, filters, subsets)[0])
-    keeper.measure.preload()
-    return keeper.condense, _able(executor, keeper.measure)
+    condenser = _condenser(_steps(workspace, filters, subsets)[0])
+    condenser.measure.preload()
+    return condenser.condense, _able(executor, condenser.measure)
 
 
 def _measure(
-    workspace: Workspace, keeper: Keeper, shards: list[Shard], executor: Executor, progress: Progress
+    workspace: Workspace, condenser: Condenser, shards: list[Shard], executor: Executor, progress: Progress
 ) -> tuple[list[Any], int]:
     """Each shard's `MeasuredShard`, or its `Held` if it is let go; and how many had to be read."""
     staying, going = ([shard for shard in shards if shard.discards_raw == goes] for goes in (False, True))
-    lacking = [shard for shard in going if not keeper.receipt_path(shard).exists()]
-    if lacking or not all(keeper.measure.receipt_path(shard).exists() for shard in staying):
+    lacking = [shard for shard in going if not condenser.receipt_path(shard).exists()]
+    if lacking or not all(condenser.measure.receipt_path(shard).exists() for shard in staying):
         workspace.begin(FilterManifest)
-        keeper.measure.preload()
+        condenser.measure.preload()
     if sizes := [shard.raw.raw_bytes for shard in lacking if shard.is_let_go]:
         progress(f"These steps need text that was let go: fetching {len(sizes):,} shards ({format_size(sum(sizes))}).")
-    executor = _able(executor, keeper.measure)
-    measured, made = run_on_shards(keeper.measure, staying, executor, progress) if staying else ([], 0)
+    executor = _able(executor, condenser.measure)
+    measured, made = run_on_shards(condenser.measure, staying, executor, progress) if staying else ([], 0)
     tick = ticker(progress, "measure", sum(shard.raw.raw_bytes for shard in going)) if going else silent
-    held = executor.map(partial(keeper.hold, fetch_again), going, tick)
+    held = executor.map(partial(condenser.hold, fetch_again), going, tick)
     results = iter(measured), (receipt for receipt, _ in held)
     return [next(results[shard.discards_raw]) for shard in shards], made + sum(is_new for _, is_new in held)
 
@@ -184,14 +184,14 @@ def run_filters(
     for gone in [entry.subset for entry in filters.subsets if entry.subset not in download.reads]:
         filters = filters.for_subset(gone, None)
     steps, pinned, hashed = _steps(workspace, filters if filters.each else Filters(FilterSettings()), download.reads)
-    keeper = _keeper(steps, chain.overridden("restored") if download.discard_raw else ())
-    shards = list(map(keeper.with_lists, current_shards(chain, FilterManifest)))
+    condenser = _condenser(steps, chain.overridden("restored") if download.discard_raw else ())
+    shards = list(map(condenser.with_lists, current_shards(chain, FilterManifest)))
     # Subsets with the same steps share their columns, so one condition may name a field that only some of them have.
     groups = {its: [i for i, shard in enumerate(shards) if steps[shard.raw.subset] is its] for its in steps.values()}
     for its, members in groups.items():
         if its.judging.condition:
-            check_columns([its.judging.condition], [shards[i] for i in members], keeper.measure)
-    made, count = _measure(workspace, keeper, shards, executor, progress)
+            check_columns([its.judging.condition], [shards[i] for i in members], condenser.measure)
+    made, count = _measure(workspace, condenser, shards, executor, progress)
 
     measured = [one.measured if isinstance(one, Held) else one for one in made]
     schemas = {
@@ -203,10 +203,10 @@ def run_filters(
     workspace.begin(FilterManifest)
     judges = {subset: Judge(its.judging, schemas[its]) for subset, its in steps.items()}
     tick = ticker(progress, "judge", documents := sum(m.counts.documents for m in measured), "documents")
-    executor = _able(executor, keeper.measure) if download.discard_raw else unless_small(executor, documents)
+    executor = _able(executor, condenser.measure) if download.discard_raw else unless_small(executor, documents)
     try:
         tasks = list(zip(range(len(shards)), shards, made))
-        results = executor.map(partial(_judge, judges, keeper, workspace.scratch), tasks, tick)
+        results = executor.map(partial(_judge, judges, condenser, workspace.scratch), tasks, tick)
         measured, verdicts = [one.measured for one in results], [one.verdicts for one in results]
         # Both tables take their names only once the lock, if there is one, has accepted the manifest.
         with (
