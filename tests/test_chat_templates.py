@@ -69,6 +69,7 @@ def test_a_text_beside_a_conversation_keeps_its_bos_and_eos_and_is_all_trained(t
     [
         (EACH % "{{ m.content }}", "cannot be told apart .* nothing before them"),
         (EACH % "<bos>{{ m.content }}<eos>", "cannot be told apart .* 2 messages of the assistant's give 4"),
+        (EACH % "{{ m.content }}<eos>", "cannot be told apart .* before the user's too"),
         ("{{ messages[-1].content }}", "cannot be told apart .* every message"),
         (EACH % "{% generation %}{{ m.content }}{% endgeneration %}", "cannot be told apart"),
         ("\n{% for m in messages %}", r"not valid \(line 2"),
@@ -105,6 +106,11 @@ def test_a_template_that_cannot_serve_is_refused(tmp_path, monkeypatch, template
     [
         (chats.INST, [{"role": "tool", "content": "3"}], "Only system, user and assistant may speak"),
         (chats.CHATML, [*turns("q"), CALL], "does not write that call"),
+        (
+            EACH % "{{ '[INST]' ~ m.content ~ '[/INST]' if m.role == 'user' else m.content ~ '<eos>' }}",
+            [*turns("q"), {"role": "tool", "content": "3"}, {"role": "assistant", "content": "r"}],
+            "another role's message",
+        ),
         (
             EACH % "<{{ m.role }}>{{ m.content }}{{ '!' if m.tool_calls else '<eos>' }}",
             [*turns("q"), CALL, {"role": "tool", "content": "3"}],

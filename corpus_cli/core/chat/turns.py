@@ -25,6 +25,7 @@ _MARKS = (OPEN, CLOSE, END, HIDE)
 _HIDDEN = re.compile(f"{HIDE}([0-9]+){HIDE}")
 _BLOCK_MARKS = re.compile(f"[{OPEN}{CLOSE}]")
 _BLOCK = re.compile(f"{OPEN}([^{OPEN}{CLOSE}]*){CLOSE}")
+_SPEAKERS = ("user", ASSISTANT)
 _PROBE = ("Firstquestion7", "Firstanswer7", "Lastquestion7", "Lastanswer7")
 _USE_TAGS: Words = (
     "put {% generation %} and {% endgeneration %} around what the assistant writes in a copy of it, and give that as ",
@@ -94,6 +95,9 @@ class Writer:
         trained = "".join(self.write(probe, tools, 0).pieces[1::2])
         if _PROBE[3] not in trained or _PROBE[0] in trained or _PROBE[2] in trained:
             raise _indistinct("what it marks as the assistant's is not the assistant's messages alone")
+        # The probe then passes only as its turns alternate. After a system message, the questions would be trained.
+        if gaps and self._header and self._header in gaps[2]:
+            raise _indistinct(f"it writes {self._header[:60]!r} before the user's too")
 
     def _shared(self, left: str, right: str) -> str:
         """What both begin with. It ends inside no word, tag or special token."""
@@ -150,14 +154,17 @@ class Writer:
     def _marked(self, messages: list[Message]) -> list[Message]:
         """With END where the assistant's contents end, or else in each message that no turn must run on into."""
         calls = [index for index, message in enumerate(messages) if "tool_calls" in message]
-        if self._has_blocks or (self._ending and not calls):
+        # Where the header ends a question, as [/INST] does, another role's message may lie between it and the answer.
+        roles = [message["role"] for message in messages]
+        between = [i for i in range(1, len(roles) - 1) if roles[i + 1] == ASSISTANT and roles[i] not in _SPEAKERS]
+        if self._has_blocks or (self._ending and not calls and not between):
             return messages
         if not self._ending and calls:
             raise _indistinct("it writes nothing that ends a tool call")
         if not self._ending:
             return [_with_end(message) if message["role"] == ASSISTANT else message for message in messages]
         return [
-            _with_end(message) if index - 1 in calls and message["role"] != ASSISTANT else message
+            _with_end(message) if index in between or (index - 1 in calls and roles[index] != ASSISTANT) else message
             for index, message in enumerate(messages)
         ]
 
@@ -185,7 +192,10 @@ class Writer:
                 f"{turns} messages of the assistant's give {len(pieces) // 2} turns after {header[:60]!r}"
             )
         if self._ending and any(END in piece for piece in pieces[1::2]):
-            raise _indistinct(f"it does not end a tool call with {self._ending[:60]!r}")
+            raise _indistinct(
+                f"it does not end a tool call with {self._ending[:60]!r}, or writes another role's message after "
+                f"{header[:60]!r}"
+            )
         return [*pieces, text[done:]]
 
     def write(self, messages: list[Message], tools: Any, size: int) -> Written:
