@@ -1,22 +1,27 @@
 """Hundreds of small ranges a second, for a caller that checks the bytes itself.
 
 requests and the stores' clients spend 2 to 4 ms of CPU on a request, under the lock that a trainer's own Python needs.
-So each range is first asked for on a bare connection, of a store by a signed URL, which costs a fifth of that. Any
-answer but the very range is dropped, and the range goes the usual way, with its redirects, retries and errors.
+So each range is first asked for on a bare connection, of a store by a signed URL. Once urllib3 has opened one, further
+requests are written to its socket, as most of what is left is the making and parsing of headers. Any answer but the
+very range is dropped, and the range goes the usual way, with its redirects, retries and errors.
 """
 
+import re
+import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.net import http, stores
-from corpus_cli.core.net.drips import MeteringAdapter
+from corpus_cli.core.net.drips import MIN_RATE, MeteringAdapter
 from corpus_cli.core.net.ranges import RangeReader
 from corpus_cli.core.net.refusals import ca_bundle
 from corpus_cli.core.net.remote import SourceFile
@@ -27,12 +32,51 @@ from corpus_cli.core.settings import Network
 MAX_ROUTES = 100_000  # A signed URL takes up to 2 KB.
 BARE_TIMEOUT = 2.0  # Seconds. To ask again is quicker than to wait for a straggler, while the batches run out.
 MAX_MISSES = 16  # After so many in a row, only one range in so many is tried on a bare connection.
+MAX_HEAD = 1 << 16  # Bytes of an answer's headers.
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 class _Route(NamedTuple):
     pool: Any
     target: str
     headers: dict[str, str]
+    head: bytes  # The request up to its range. It is empty if some part would need escaping.
+
+
+def _head(url: str, target: str, headers: dict[str, str]) -> bytes:
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2].removesuffix(_DEFAULT_PORTS[parts.scheme])
+    lines = [f"GET {target} HTTP/1.1", f"Host: {host}", *map(": ".join, headers.items())]
+    is_plain = re.fullmatch(r"[\w/.~%?&=:+-]+", target) and re.fullmatch("[ -~]+", "".join(lines))
+    return "\r\n".join([*lines, "Range: bytes="]).encode() if is_plain else b""
+
+
+def _exchange(link: socket.socket, head: bytes, size: int, start: int, stop: int, timeout: float) -> tuple[bytes, bool]:
+    """The range, and whether the connection stays open. Any other answer is a ValueError."""
+    deadline = time.monotonic() + timeout
+
+    def receive(most: int) -> bytes:
+        if not (more := link.recv(most)) or time.monotonic() > deadline:
+            raise ValueError
+        return more
+
+    link.sendall(b"%s%d-%d\r\n\r\n" % (head, start, stop - 1))
+    data = receive(MAX_HEAD)
+    while b"\r\n\r\n" not in data and len(data) < MAX_HEAD:
+        data += receive(MAX_HEAD)
+    answer, _, first = data.partition(b"\r\n\r\n")
+    status, *lines = answer.lower().translate(None, b" \t").split(b"\r\n")
+    wanted = b"content-range:bytes%d-%d/%d" % (start, stop - 1, size), b"content-length:%d" % (stop - start)
+    if not (status.startswith((b"http/1.1206", b"http/1.0206")) and all(line in lines for line in wanted)):
+        raise ValueError
+    parts, left = [first], stop - start - len(first)
+    while left > 0:
+        parts.append(receive(min(left, 1 << 20)))
+        left -= len(parts[-1])
+        deadline += len(parts[-1]) / MIN_RATE
+    if left:
+        raise ValueError
+    return b"".join(parts), b"connection:close" not in lines
 
 
 class SmallRanges:
@@ -59,15 +103,31 @@ class SmallRanges:
         pool, proxies, headers = self._origins[origin(direct)]
         if len(self._routes) >= MAX_ROUTES:
             self._routes.clear()
-        route = self._routes[url] = _Route(pool, self._adapter.request_url(request, proxies), headers | own)
+        target = self._adapter.request_url(request, proxies)
+        route = self._routes[url] = _Route(pool, target, headers | own, _head(direct, target, headers | own))
         return route
+
+    def _on_open_socket(self, route: _Route, size: int, start: int, stop: int, timeout: float) -> bytes | None:
+        """None if the pool has no open connection, or the answer was another."""
+        connection, data, stays_open = route.pool._get_conn(), None, False
+        try:
+            if connection.sock:
+                with suppress(ValueError):
+                    data, stays_open = _exchange(connection.sock, route.head, size, start, stop, timeout)
+        finally:
+            if not stays_open:
+                connection.close()
+            route.pool._put_conn(connection)
+        return data
 
     def _bare(self, url: str, size: int, start: int, stop: int) -> bytes | None:
         with suppress(urllib3.exceptions.HTTPError, OSError, ValueError, CorpusError, Transient):
-            pool, target, headers = self._routes.get(url) or self._route(url)
+            pool, target, headers, head = route = self._routes.get(url) or self._route(url)
+            timeout = min(BARE_TIMEOUT, self._network.timeout)
+            if head and (data := self._on_open_socket(route, size, start, stop, timeout)):
+                return data
             options = {"retries": False, "redirect": False, "assert_same_host": False, "preload_content": False}
             headers = headers | {"Range": f"bytes={start}-{stop - 1}"}
-            timeout = min(BARE_TIMEOUT, self._network.timeout)
             response = pool.urlopen("GET", target, headers=headers, timeout=timeout, **options)
             try:
                 is_range = response.headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{size}"
