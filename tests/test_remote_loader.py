@@ -228,6 +228,36 @@ def test_ranks_together_fetch_no_more_than_one_would(large):
         assert 32 * 4096 < fetched(4) <= 1.02 * fetched(1) < 1.4 * 32 * 4096
 
 
+def test_one_rank_fetches_the_offsets_that_exclude_needs_and_a_damaged_copy_is_not_used(large, tmp_path):
+    shard = Workspace(large).tokenized().shards[0].name
+    options = SIZES | {"exclude": [f"{shard}:{n}" for n in range(1, 700, 2)], "cache_dir": tmp_path}
+    with Folder(large) as server:
+        first, second = (TokenLoader(server.url, **options).stats()["bytes_fetched"] for _ in range(2))
+        assert first > 10_000 and second == 0
+        [kept] = tmp_path.rglob("*.index")
+        flip(kept, 9)
+        mended = TokenLoader(server.url, **options)
+        assert mended.stats()["bytes_fetched"] == first and listed(mended) == listed(TokenLoader(large, **options))
+
+
+def test_the_sources_of_a_mixture_do_not_wait_for_one_another(local, monkeypatch):
+    monkeypatch.setattr(fetcher, "THREADS", 32)
+    asked, both, met = set(), threading.Event(), []
+
+    def interfere(exchange, _):
+        asked.add(exchange.path.split("/")[1])
+        if len(asked) == 2:
+            both.set()
+        met.append(both.wait(1))
+
+    options = SIZES | MARKS | {"steps": 2}
+    with Folder(local.parent) as server:
+        (local.parent / "again").symlink_to(local)
+        loader = TokenLoader({"a": f"{server.url}/data", "b": f"{server.url}/again"}, **options)
+        server.interfere = interfere
+        assert listed(loader) == listed(TokenLoader({"a": local, "b": local}, **options)) and all(met)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_faults_change_no_batch(large, seed):
     rng, met = random.Random(seed), set()

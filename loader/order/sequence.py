@@ -1,6 +1,7 @@
 """The one global sequence of spans: a pure function of the sources, the seed, the plans and the schedule."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -119,9 +120,10 @@ class Order:
         located = self.locate(rows)
         if gone := [name for name, *_ in located if name not in self.sources]:
             raise UsageError(f"that step reads {some(gone)}, which this loader lacks; add it with weight=0")
-        return Rows.merge(
-            [(places, self.sources[name].read(numbers, with_stretches)) for name, places, numbers in located]
-        )
+        reads = {name: partial(self.sources[name].read, numbers, with_stretches) for name, _, numbers in located}
+        stored = [name for name in reads if name not in self.streamed] if self.fetcher else []
+        fetched = dict(zip(stored, self.fetcher.together([reads[name] for name in stored]))) if self.fetcher else {}
+        return Rows.merge([(places, fetched.get(name) or reads[name]()) for name, places, _ in located])
 
     def follow(self, step: int) -> None:
         """Move the streamed sources to the start of a step, whichever of the rows before it this rank has read."""

@@ -3,8 +3,10 @@
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from corpus_cli.core.net.small_ranges import SmallRanges
@@ -14,9 +16,8 @@ from loader import threads
 from loader.options import flags_as_arguments
 
 T = TypeVar("T")
-THREADS = (
-    128  # A stretch of ids is two requests, so at 50 ms each these fetch 1,280 a second. A packed row has several.
-)
+# A stretch of ids is two requests, so at 50 ms each these fetch 1,280 a second. A packed row has several.
+THREADS = 128
 IDLE_SECONDS = 60.0  # A thread ends after so long with no work.
 
 
@@ -28,6 +29,15 @@ def result(future: "Future[T]") -> T:
         except TimeoutError:
             advance(0)
     return future.result()
+
+
+def _settle(future: "Future[T]", task: Callable[..., T], arguments: Sequence[object]) -> None:
+    try:
+        advance(0)
+        with flags_as_arguments():
+            future.set_result(task(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 class _Crew:
@@ -58,14 +68,8 @@ class _Crew:
     def _work(self) -> None:
         with stopping(self.stop):
             while job := self._next():
-                future, task, arguments = job
-                try:
-                    advance(0)
-                    with flags_as_arguments():
-                        future.set_result(task(*arguments))
-                except BaseException as error:
-                    future.set_exception(error)
-                del job, future, task, arguments  # An idle thread must not keep a shard's index in memory.
+                _settle(*job)
+                del job  # An idle thread must not keep a shard's index in memory.
 
 
 class Fetcher:
@@ -95,6 +99,27 @@ class Fetcher:
         future: Future[T] = Future()
         self._own_crew().add((future, task, arguments))
         return future
+
+    def together(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """The results of tasks that submit others and wait for them. In turn, their waits would add up."""
+        if len(tasks) < 2:
+            return [task() for task in tasks]
+        self._own_crew()  # Or each thread might make one.
+        futures: list[Future[T]] = [Future() for _ in tasks]
+        left, stop = deque(zip(futures, tasks)), threading.Event()
+
+        def work() -> None:
+            with stopping(stop), suppress(IndexError):
+                while True:
+                    _settle(*left.popleft(), ())
+
+        started = [threads.start("read", work) for _ in tasks[:THREADS]]
+        try:
+            return list(map(result, futures))
+        finally:
+            stop.set()
+            for thread in started:
+                thread.join()
 
     def close(self) -> None:
         """Drop the tasks that are left. Later ones get new threads."""

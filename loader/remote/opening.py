@@ -205,7 +205,7 @@ class Remotes:
             _hold(place, root, [(file, vocabulary) for file, *_ in chosen])
             array = CheckedArray([_CachedFile(root, *shard, vocabulary, options) for shard in chosen], vocabulary)
         else:
-            files: list[ShardFile] = [RemoteFile(place, *shard, vocabulary, self._fetcher) for shard in chosen]
+            files: list[ShardFile] = [RemoteFile(root, *shard, vocabulary, place, self._fetcher) for shard in chosen]
             _check_ranges(place, files[0])
             array = RemoteArray(files, vocabulary, self._fetcher)
         return Prepared(Workspace(root), manifest.sha256, array, manifest)

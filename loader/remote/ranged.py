@@ -1,15 +1,20 @@
 """Token files on a server or a store, of which only the blocks under each row are fetched."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from corpus_cli.core import checksums
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import locked, write_bytes
 from corpus_cli.core.manifest import TokenFile, Vocabulary
 from corpus_cli.core.net.ranges import Changed
 from corpus_cli.core.net.refusals import Missing
@@ -18,22 +23,43 @@ from corpus_cli.core.pushed.places import Place
 from corpus_cli.core.settings import KIB
 from loader.remote.fetcher import Fetcher, result
 from loader.stored.checked import Blocks, CheckedArray, CheckedFile, Found, Search
-from loader.stored.token_array import Pieces, ShardFile
+from loader.stored.token_array import Column, Pieces, ShardFile
 
 MAX_TRIES = 3  # For bytes that do not match their checksum. They may have been damaged on the way.
 MAX_JOINED = 256 * KIB  # Pieces that follow one another, as a validation split's do, share a request up to this size.
 INDEXES_AHEAD = 16  # Shards.
+COLUMNS: tuple[Column, ...] = ("offsets", "records", "mask")
+
+
+@dataclass(frozen=True)
+class _Index:
+    """All that follows a token file's ids. It is sliced by places in the file."""
+
+    data: bytes
+    start: int
+
+    def __getitem__(self, part: slice) -> bytes:
+        return self.data[part.start - self.start : part.stop - self.start]
 
 
 class RemoteFile(CheckedFile):
+    """`root` is its workspace's folder in the cache."""
+
     __slots__ = ("_fetcher", "_place", "index")
 
     def __init__(
-        self, place: Place, file: TokenFile, name: str, source: str, vocabulary: Vocabulary, fetcher: Fetcher
+        self,
+        root: Path,
+        file: TokenFile,
+        name: str,
+        source: str,
+        vocabulary: Vocabulary,
+        place: Place,
+        fetcher: Fetcher,
     ) -> None:
-        super().__init__(Path(), file, name, source, vocabulary)
+        super().__init__(root, file, name, source, vocabulary)
         self._place, self._fetcher = place, fetcher
-        self.index: Blocks | None = None  # All that follows the ids, while a pass over the shards is at this one.
+        self.index: _Index | None = None  # While a pass over the shards is at this one.
 
     def fault(self, problem: str, suffix: str = "") -> CorpusError:
         url = public(self._place.url_of(self.file.path + suffix))
@@ -63,13 +89,34 @@ class RemoteFile(CheckedFile):
         if tries >= MAX_TRIES:
             raise self.fault(f"has changed or is damaged: its bytes {start:,} to {stop:,} do not match their checksum")
 
-    def read_index(self) -> Blocks:
-        return self.blocks(self.file.layout.offsets, self.file.layout.file_bytes)
+    def read_index(self) -> _Index:
+        layout = self.file.layout
+        return _Index(self[layout.offsets : layout.file_bytes], layout.offsets)
 
-    def __getitem__(self, part: slice) -> bytes:
-        if (index := self.index) and part.start >= index.start:
-            return index.cut(part.start, part.stop)
-        return super().__getitem__(part)
+    def _sound_index(self, path: Path) -> _Index | None:
+        with suppress(OSError, ValueError):
+            index, digest = _Index(path.read_bytes(), self.file.layout.offsets), hashlib.sha256()
+            for name in COLUMNS if self.file.mask else COLUMNS[:2]:
+                digest.update(ShardFile.column(self, name, index).data)  # type: ignore[arg-type]
+            return index if digest.hexdigest() == self.file.index_sha256 else None
+        return None
+
+    def kept_index(self) -> _Index:
+        """Every rank needs it, so one fetches it into the cache and the others wait."""
+        path = Path(f"{self.path}.index")
+        if index := self._sound_index(path):
+            return index
+        with ExitStack() as stack:
+            with suppress(OSError):  # The cache may be read-only.
+                stack.enter_context(locked(path.with_suffix(".lock")))
+            if not (index := self._sound_index(path)):
+                index = self.read_index()
+                with suppress(OSError):
+                    write_bytes(path, index.data)
+            return index
+
+    def column(self, name: Column, data: Any = None) -> np.ndarray:
+        return super().column(name, self.index or self.kept_index())  # type: ignore[arg-type]
 
     def records_at(self, documents: np.ndarray) -> Iterable[int]:
         return map(result, [self._fetcher.submit(self.record_of, document) for document in documents.tolist()])
@@ -127,8 +174,10 @@ class RemoteArray(CheckedArray):
         return [result(found[one]) for one in coming]
 
     def with_indexes(self, numbers: Iterable[int] | None = None) -> Iterator[ShardFile]:
+        """A pass over all of them makes something that is cached in their place."""
+        read = RemoteFile.read_index if numbers is None else RemoteFile.kept_index
         files = self._buffers.tolist() if numbers is None else [self._buffers[number] for number in numbers]
-        requests = (self.fetcher.submit(file.read_index) for file in files)
+        requests = (self.fetcher.submit(read, file) for file in files)
         coming = deque(islice(requests, INDEXES_AHEAD))
         for file in files:
             file.index = result(coming.popleft())
