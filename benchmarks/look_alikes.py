@@ -33,16 +33,17 @@ def write_lines(folder: Path, documents: int, is_one_form: bool = False) -> Path
 
 
 def look_alikes(data: Data) -> None:
-    """Lines of 24 words in families of 100, with the default --memory of 2GiB, which holds a fifth of 5 million."""
-    small, large = (data.downloaded([write_lines(data.scratch(), documents)]) for documents in (SMALL, LARGE))
-    [base] = best(partial(afresh, "dedup", small, "--workers", 1), rounds=3)
-    one, two = (afresh("dedup", large, "--workers", workers) for workers in (1, 2))
-    if one.output["manifest_sha256"] != two.output["manifest_sha256"]:
-        raise SystemExit("the verdicts depend on --workers")
-    figure("500,000", base.cpu, "CPU s")
-    figure("5 million", one.cpu, "CPU s")
-    figure("  against 500,000", one.cpu / base.cpu, "times", most=12)
-    figure("  removed", one.output["removed"])
-    figure("  peak memory", one.mib, "MiB", most=2048)
-    figure("  two workers against one, in wall time", one.wall / two.wall, "times")
-    shutil.rmtree(large)
+    """Lines of 24 words in families of 100, with one worker. The default --memory holds a fifth of 5 million."""
+    for kind, is_one_form in (("separate families", False), ("families that end alike", True)):
+        runs = []
+        for documents, rounds in ((SMALL, 2), (LARGE, 1)):
+            workspace = data.downloaded([folder := write_lines(data.scratch(), documents, is_one_form)])
+            runs += best(partial(afresh, "dedup", workspace, "--workers", 1), rounds=rounds)
+            shutil.rmtree(folder)
+            shutil.rmtree(workspace)
+        small, large = runs
+        figure(f"500,000 in {kind}", small.cpu, "CPU s")
+        figure("5 million", large.cpu, "CPU s")
+        figure("  against 500,000", large.cpu / small.cpu, "times", most=12)
+        figure("  removed", large.output["removed"])
+        figure("  peak memory", large.mib, "MiB", most=2048)

@@ -4,7 +4,9 @@ import os
 import random
 import shutil
 import string
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import msgspec
@@ -19,13 +21,15 @@ def _megabytes(workspace: Path) -> float:
     return run(*CORPUS, "status", "--dir", workspace, "--json").output["ledger"]["decompressed_bytes"] / 1e6
 
 
-def _against_floor(stage: str, floor: Run, one: Run, two: Run, megabytes: float, target: float) -> None:
+def _against_floor(
+    stage: str, floor: Run, one: Run, two: Run, megabytes: float, target: float, speedup: float = 1.7
+) -> None:
     figure("the floor", floor.cpu, "CPU s")
     figure(f"corpus {stage}, one worker", one.cpu, "CPU s")
     figure("  JSONL a CPU-second", megabytes / one.cpu, "MB")
     figure("  against the floor", one.cpu / floor.cpu, "times", most=target)
     figure("  peak memory", one.mib, "MiB", most=1024)
-    figure("two workers against one, in wall time", one.wall / two.wall, "times", least=1.7)
+    figure("two workers against one, in wall time", one.wall / two.wall, "times", least=speedup)
 
 
 def dedup(data: Data) -> None:
@@ -75,20 +79,24 @@ def enciphered(shard: Path, shift: int, path: Path) -> Path:
 
 
 def scale(data: Data) -> None:
-    """Ten times the data: enciphered copies for dedup, and plain copies for tokenize."""
-    folder, ten = data.scratch(), [(n, shard) for n in range(10) for shard in data.shards]
-    larger = {
-        "dedup": [enciphered(shard, n, folder / f"cipher{n}-{shard.name}") for n, shard in ten],
-        "tokenize": [shutil.copy(shard, folder / f"copy{n}-{shard.name}") for n, shard in ten],
-    }
-    for stage, flags in (("dedup", ()), ("tokenize", ("--tokenizer", data.tokenizer))):
-        small, large = data.downloaded(larger[stage][: len(data.shards)]), data.downloaded(larger[stage])
-        cases = ((small, 1), (large, 1), (large, 2))
-        base, one, two = best(*(partial(afresh, stage, w, *flags, "--workers", n) for w, n in cases), rounds=2)
-        figure(f"{stage}: ten times the data, in wall time", one.wall / base.wall, "times", most=11)
-        figure("  peak memory on the data", base.mib, "MiB")
-        figure("  peak memory on ten times the data", one.mib, "MiB")
-        figure("  two workers against one, in wall time", one.wall / two.wall, "times", least=1.7)
+    """Ten times the data, each run once: enciphered copies for dedup, and plain copies for tokenize."""
+    folder, (shifts, shards) = data.scratch(), zip(*product(range(10), data.shards))
+    with ProcessPoolExecutor() as pool:
+        paths = [folder / f"cipher{n}-{shard.name}" for n, shard in zip(shifts, shards)]
+        ciphers = list(pool.map(enciphered, shards, shifts, paths))
+    copies = [shutil.copy(shard, folder / f"copy{n}-{shard.name}") for n, shard in zip(shifts, shards)]
+    for stage, files, flags, floor_arguments, target in (
+        ("dedup", ciphers, (), ("read",), 1.8),
+        ("tokenize", copies, ("--tokenizer", data.tokenizer), ("encode", data.tokenizer), 1.15),
+    ):
+        small, large = data.downloaded(files[: len(data.shards)]), data.downloaded(files)
+        # Dedup's first run on a machine compiles its kernels.
+        [base] = best(partial(afresh, stage, small, *flags, "--workers", 1), rounds=2 if stage == "dedup" else 1)
+        floor = module("floors", *floor_arguments, *files)
+        two, one = (afresh(stage, large, *flags, "--workers", workers) for workers in (2, 1))
+        _against_floor(stage, floor, one, two, _megabytes(large), target, speedup=1.8)
+        figure("against a tenth of the data, in wall time", one.wall / base.wall, "times", most=11)
+        figure("  peak memory on that tenth", base.mib, "MiB")
         shutil.rmtree(large)
 
 

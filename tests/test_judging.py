@@ -24,7 +24,7 @@ QUOTED = " ".join(f"quoted{n}" for n in range(13))
 
 @pytest.fixture(autouse=True)
 def small_groups(monkeypatch):
-    monkeypatch.setattr(groups, "MIN_GROUP", 300)
+    monkeypatch.setattr(groups, "MIN_GROUP", 250)
 
 
 def look_alikes(seed, count):
@@ -85,7 +85,7 @@ def test_any_memory_and_workers_give_the_plain_verdicts(tmp_path, seed, choices)
     expected, shards = plain_verdicts(texts, settings), current_shards(workspace.chain(), DedupManifest)
     with gather_evidence(workspace, shards, settings, SERIAL, silent) as (evidence, _):
         whole = groups.find_groups(evidence, GIB, SERIAL)
-        for memory, executor in [(GIB, SERIAL), (MIB // 8, SERIAL), (MIB, Threads(3)), (MIB // 8, Twice(2))]:
+        for memory, executor in [(GIB, SERIAL), (MIB // 8, SERIAL), (MIB, Threads(4)), (MIB // 8, Twice(2))]:
             split = groups.find_groups(evidence, memory, executor)
             assert (sum(group.counts.any() for group in split) > 1) == (memory < GIB)
             for its_groups, nearest in [(split, True), (split, False), (whole, memory == MIB)]:

@@ -83,7 +83,7 @@ def case(tmp_path):
 def test_a_damaged_spill_stops_dedup_with_its_name(case, name, cut):
     (workspace, settings), harmed = case, []
 
-    def harm():
+    def harm(_=None):
         for path in [] if harmed else workspace.scratch.glob(name):
             data = np.fromfile(path, np.uint8)
             data[:: 8 if name == "sets" else len(data)] ^= 1  # The judge reads only the sets that it needs.
@@ -91,7 +91,7 @@ def test_a_damaged_spill_stops_dedup_with_its_name(case, name, cut):
             harmed.append(path)
 
     with pytest.raises(CorpusError, match="is damaged") as error:
-        judge(workspace, Meddler(harm), **settings)
+        judge(workspace, Meddler(harm), harm if name == "verdicts*" else silent, **settings)
     assert str(harmed[0]) in str(error.value) and not (workspace.manifests / "dedup.json").exists()
 
 

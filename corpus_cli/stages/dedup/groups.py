@@ -18,10 +18,10 @@ from corpus_cli.stages.dedup.exact import ShingleSets
 from corpus_cli.stages.dedup.judge_kernels import CONTAMINATED, NEXT, NUMBER, RECORD, SET_HIGH, SET_LOW, SET_SIZE, STATE
 from corpus_cli.stages.dedup.signatures import PIECE, Corpus
 from corpus_cli.stages.dedup.spills import read_spill, write_spill
-from corpus_cli.stages.kernels import preload
 
 MIN_GROUP = 100_000  # Documents of the corpus for each group. Fewer are judged sooner than they are split.
 MAX_GROUPS = 64  # Unless there are more workers. Each group's judge has a table over all documents' numbers.
+MAX_UNSORTED = 4  # So few groups each read all the signatures sooner than the rows are sorted by group.
 MAX_SHARE = 0.7  # With more of the documents in one component, the rest is not worth splitting off.
 ROW_COST = 12  # Roughly, the bytes of memory that judging in one block takes for each value of a row.
 ROOT_COST = 8  # Bytes of memory for each document: its root, and as much again for a run's links.
@@ -29,10 +29,19 @@ ROOT_COST = 8  # Bytes of memory for each document: its root, and as much again 
 
 @dataclass(frozen=True)
 class Group:
-    """For each run, how many of its rows are the group's. With no `starts` in its spill, they are all, or fewer."""
+    """The documents whose roots hash to `label`, one of `labels`."""
 
-    counts: np.ndarray
-    starts: np.ndarray | None = None
+    label: int
+    labels: int
+    counts: np.ndarray  # For each run, how many rows it has: at most, or with `starts` exactly.
+    starts: np.ndarray | None = None  # Where they lie in the runs' spills, if the rows were sorted by group.
+
+
+def _labels(buckets: Buckets, labels: int, run: range) -> np.ndarray:
+    if labels == 1:
+        return np.zeros(len(run), np.int64)
+    roots = read_spill(buckets.folder / "roots", np.uint32, run.start, len(run))
+    return (roots * np.uint32(0x9E3779B1)).astype(np.int64) * labels >> 32
 
 
 @dataclass(frozen=True)
@@ -53,12 +62,12 @@ class Evidence:
             return np.zeros(count, bool)
         return self.screening.read(index, start - self.corpus.starts[index], count) != 0
 
-    def shared_rows(self, run: range) -> Iterator[np.ndarray]:
-        """In pieces, a row (see `judge_kernels`) for each document of the run that shares a bucket."""
+    def shared_rows(self, run: range, wanted: np.ndarray) -> Iterator[np.ndarray]:
+        """In pieces, a row (see `judge_kernels`) for each `wanted` document of the run that shares a bucket."""
         corpus, table, lanes = self.corpus, self.buckets.following(run), self.buckets.lanes
         for index, start, count in corpus.pieces(run.start, run.stop):
             following = table[start - run.start :][:count]
-            shared = np.flatnonzero(following.any(axis=1))
+            shared = np.flatnonzero(following.any(axis=1) & wanted[start - run.start :][:count])
             rows = np.empty((len(shared), self.width), np.uint32)
             rows[:, :NEXT] = 0
             rows[:, STATE] = CONTAMINATED * self.are_contaminated(index, start, count)[shared]
@@ -73,7 +82,7 @@ class Evidence:
     def rows(self, group: Group, run: range) -> Iterator[np.ndarray]:
         """The group's share of `shared_rows`."""
         if group.starts is None:
-            yield from self.shared_rows(run)
+            yield from self.shared_rows(run, _labels(self.buckets, group.labels, run) == group.label)
             return
         index, path = run.start >> self.buckets.shift, self.buckets.folder / f"rows-{run.start}"
         stop = int(group.starts[index] + group.counts[index])
@@ -96,9 +105,8 @@ def _find_roots(buckets: Buckets) -> float:
 
 def _sort_rows(evidence: Evidence, groups: int, run: range) -> np.ndarray:
     """Write the run's rows group by group, and return how many each has."""
-    folder, pieces = evidence.buckets.folder, list(evidence.shared_rows(run))
-    roots = read_spill(folder / "roots", np.uint32, run.start, len(run))
-    labels = (roots * np.uint32(0x9E3779B1)).astype(np.int64) * groups >> 32
+    folder, labels = evidence.buckets.folder, _labels(evidence.buckets, groups, run)
+    pieces = list(evidence.shared_rows(run, np.ones(len(run), bool)))
     owners = [labels[rows[:, NUMBER] - run.start] for rows in pieces]
     with write_spill(folder / f"rows-{run.start}") as spill:
         for group in range(groups):
@@ -114,8 +122,14 @@ def find_groups(evidence: Evidence, memory: int, executor: Executor) -> list[Gro
     is_one_block = buckets.documents * evidence.width * ROW_COST <= memory
     can_split = groups > 1 and buckets.documents * ROOT_COST <= memory and (workers > 1 or not is_one_block)
     if not can_split or executor.map(_find_roots, [buckets])[0] > MAX_SHARE:
-        return [Group(np.array(list(map(len, buckets.runs)), np.int64))]
-    groups -= groups % workers if groups > workers else 0  # So that the workers end together.
-    preload(lsh_kernels.spread_links)
+        return [Group(0, 1, np.array(list(map(len, buckets.runs)), np.int64))]
+    if is_one_block:
+        groups = min(groups, workers)
+    elif groups > workers:
+        groups -= groups % workers  # So that the workers end together.
+    if groups <= MAX_UNSORTED:
+        counts = np.array([np.bincount(_labels(buckets, groups, run), minlength=groups) for run in buckets.runs])
+        return [Group(label, groups, its) for label, its in enumerate(counts.T)]
     counts = np.array(executor.map(partial(_sort_rows, evidence, groups), buckets.runs))
-    return list(map(Group, counts.T, (counts.cumsum(axis=1) - counts).T))
+    starts = counts.cumsum(axis=1) - counts
+    return [Group(label, groups, counts[:, label], starts[:, label]) for label in range(groups)]

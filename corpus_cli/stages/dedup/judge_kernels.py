@@ -22,7 +22,9 @@ STATE, OTHER, OTHER_RECORD, SIMILARITY, VERDICT = 0, 1, 2, 3, 4
 NUMBER, RECORD, SET_LOW, SET_HIGH, SET_SIZE, NEXT = 4, 5, 6, 7, 8, 9
 # A block lists each bucket's members by their rows, and then its chain's length so far, how many of these members
 # have no verdict yet, and its next member after the block. A bucket is known by where that footer lies.
-CHAIN, WAITING, AFTER, FOOTER = 0, 1, 2, 3
+COUNTS, AFTER, FOOTER = 0, 1, 2
+CHAIN_BITS = 5  # The two counts share a word, and the chain's length is its lowest bits.
+MAX_BLOCK = (1 << 32 - CHAIN_BITS) - 1  # Rows.
 SKETCH = 4  # Words of 64 bits, for two bits of each of 128 values.
 SETTLED = 0xFFFFFFFF  # In `seen`, for a document whose verdict nothing can change.
 
@@ -132,11 +134,23 @@ def index_block(
                     member = np.int64(places[unsigned(number - first)])
                 for i in range(start, used):
                     own[members[unsigned(i)]] = used
-                members[used + CHAIN], members[used + WAITING], members[used + AFTER] = 0, used - start, number
+                members[used + COUNTS], members[used + AFTER] = used - start << CHAIN_BITS, number
                 used += FOOTER
     for place in range(count):
         seen[place] = SETTLED if rows[place * width + STATE] == CONTAMINATED else 0
     return 0
+
+
+@helper
+def _find_buckets(row: U32, lanes: int, first: int, places: U32, buckets: U32, count: int, found: U32) -> None:
+    """A visitor's bucket in each lane, or 0. Loops so plain let the processor wait for all lanes' memory at once."""
+    for lane in range(lanes):
+        at = unsigned(np.int64(row[unsigned(NEXT + lane)]) - first)
+        found[lane] = places[min(at, unsigned(len(places) - 1))]
+    for lane in range(lanes):
+        number = np.int64(row[unsigned(NEXT + lane)])
+        is_here = np.int64((number > 0) & (number < first + len(places)))
+        found[lane] = buckets[unsigned(lane * count + found[lane] * is_here)] * is_here
 
 
 @kernel
@@ -154,6 +168,7 @@ def compare_rows(
     nearest: int,
     sets: int,
     buffer: U64,
+    work: U32,
     earlier_rows: U32,
     due: U32,
 ) -> int:
@@ -162,38 +177,37 @@ def compare_rows(
     `due` gets the next document after the block that each must meet, or LAST. Only with `nearest` does a kept document
     learn of its nearest keeper. The file `sets` is -1 without --exact; it returns -1 if that file is damaged.
     """
-    count, width, stop = len(seen), NEXT + lanes + size, first + len(places)
+    count, width, found, counts = len(seen), NEXT + lanes + size, work[:lanes], work[lanes:]
     most = size if nearest else size * (MILLION - threshold) // MILLION  # Values in which a pair may differ.
     for i in range(len(due)):
         row = earlier_rows[i * width : (i + 1) * width]
         is_own, is_kept, mark, soonest = row[NUMBER] >= first, row[STATE] == KEPT, row[NUMBER] + 1, LAST
-        own = np.int64(places[row[NUMBER] - first]) if is_own else count  # The spare sketch is a visitor's.
-        if not is_own:
-            _sketch(row[NEXT + lanes :], sketches[own * SKETCH : (own + 1) * SKETCH])
+        if is_own:
+            own = np.int64(places[row[NUMBER] - first])
+            for lane in range(lanes):
+                found[lane] = buckets[unsigned(lane * count + own)]
+        else:
+            own = count  # The spare sketch is a visitor's.
+            _find_buckets(row, lanes, first, places, buckets, count, found)
+        for lane in range(lanes):
+            counts[lane] = members[unsigned(found[lane] + COUNTS)]
         at = own * SKETCH
+        if not is_own:
+            _sketch(row[NEXT + lanes :], sketches[at : at + SKETCH])
         sketch = sketches[at], sketches[at + 1], sketches[at + 2], sketches[at + 3]
         for lane in range(lanes):
-            number = np.int64(row[unsigned(NEXT + lane)])
-            if number == 0:
+            bucket = np.int64(found[lane])
+            if bucket == 0:
+                number = np.int64(row[unsigned(NEXT + lane)])
+                soonest = min(soonest, number if number else LAST)
                 continue
-            if is_own:
-                bucket = np.int64(buckets[unsigned(lane * count + own)])
-                members[unsigned(bucket + WAITING)] -= 1
-                chain = members[unsigned(bucket + CHAIN)]
-                if chain >= (LONGEST_CHAIN if is_kept else 1):
-                    row[unsigned(NEXT + lane)] = 0
-                    continue
-            elif number < stop:
-                bucket = np.int64(buckets[unsigned(lane * count + places[unsigned(number - first)])])
-            else:
-                soonest = min(soonest, number)
-                continue
-            members[unsigned(bucket + CHAIN)] += 1
-            row[unsigned(NEXT + lane)] = after = members[unsigned(bucket + AFTER)]
+            waiting, chain = np.int64(counts[lane] >> CHAIN_BITS) - is_own, counts[lane] & (1 << CHAIN_BITS) - 1
+            joins = not is_own or chain < (LONGEST_CHAIN if is_kept else 1)
+            members[unsigned(bucket + COUNTS)] = waiting << CHAIN_BITS | chain + joins
+            row[unsigned(NEXT + lane)] = after = members[unsigned(bucket + AFTER)] if joins else LAST
             soonest = min(soonest, np.int64(after))
-            if not (is_kept or (lane == 0 and sets < 0 and row[STATE] == DUPLICATE)):  # Lane 0 is the whole signature.
-                continue
-            for j in range(bucket - members[unsigned(bucket + WAITING)], bucket):
+            is_copied = lane == 0 and sets < 0 and row[STATE] == DUPLICATE  # Lane 0 is the whole signature.
+            for j in range(bucket - waiting if joins and (is_kept or is_copied) else bucket, bucket):
                 place = np.int64(members[unsigned(j)])
                 differences = _least_differences(sketch, sketches, place * SKETCH)
                 if differences > most or seen[place] == mark or seen[place] == SETTLED:

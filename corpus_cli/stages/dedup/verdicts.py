@@ -22,6 +22,7 @@ from corpus_cli.stages.dedup.groups import Evidence, Group
 from corpus_cli.stages.dedup.judge_kernels import (
     CONTAMINATED,
     FOOTER,
+    MAX_BLOCK,
     MILLION,
     NUMBER,
     SIMILARITY,
@@ -92,18 +93,19 @@ def _judge_group(evidence: Evidence, threshold: int, nearest: bool, task: _Task)
     (group, memory, path), buckets, sets, width = task, evidence.buckets, evidence.sets, evidence.width
     runs, lanes, per_row = buckets.runs, buckets.lanes, buckets.lanes * (1 + FOOTER)
     row_cost = 4 * (width + lanes + per_row) + 8 * SKETCH + 48  # The rest is `seen`, `due` and the sorting of the mail.
-    blocks = _blocks(runs, group.counts, row_cost, min(memory * 3 // 4, LAST // per_row * row_cost))
+    blocks = _blocks(runs, group.counts, row_cost, min(memory * 13 // 16, min(LAST // per_row, MAX_BLOCK) * row_cost))
     most = max((int(group.counts[block].sum()) for block in blocks), default=0)
     all_rows, sketches = np.empty((most, width), np.uint32), np.empty((most + 1) * SKETCH, np.uint64)
     row_buckets, members = np.empty(most * lanes, np.uint32), np.empty(most * per_row, np.uint32)
     buffer, found = np.empty(2 * sets.largest if sets else 0, np.uint64), np.zeros(len(runs), np.int64)
+    work = np.empty(2 * lanes, np.uint32)
     with (
         write_spill(path) as output,
         tempfile.TemporaryDirectory(dir=buckets.folder) as folder,
         sets.sets.open("rb") if sets else nullcontext() as sets_file,
     ):
         firsts = [runs[block.start].start for block in blocks]
-        mail = _Mail(Path(folder), firsts, width, max(most // 16, 64))
+        mail = _Mail(Path(folder), firsts, width, max(most // 32, 64))
         for number, (block, first) in enumerate(zip(blocks, firsts)):
             count = 0
             for piece in (piece for run in runs[block] for piece in evidence.rows(group, run)):
@@ -115,7 +117,7 @@ def _judge_group(evidence: Evidence, threshold: int, nearest: bool, task: _Task)
                 *(row_buckets, members, sketches, np.empty(count, np.uint32)),
             )
             judge_kernels.index_block(*indexed)
-            rule = threshold, int(nearest), sets_file.fileno() if sets_file else -1, buffer
+            rule = threshold, int(nearest), sets_file.fileno() if sets_file else -1, buffer, work
 
             def meet(earlier: np.ndarray, arguments: tuple[object, ...] = (*indexed, *rule)) -> np.ndarray:
                 due = np.empty(len(earlier), np.uint32)
@@ -176,7 +178,7 @@ def judge(
     preload(judge_kernels.index_block, judge_kernels.compare_rows)
     counts = executor.map(partial(_judge_group, evidence, round(threshold * MILLION), nearest), tasks, counting)
     path = folder / f"verdicts-{threshold}"
-    executor.map(partial(_merge, evidence, [(task.path, its) for task, its in zip(tasks, counts)]), [path])
+    _merge(evidence, [(task.path, its) for task, its in zip(tasks, counts)], path)
     tick(max(0, evidence.buckets.documents - told[0]))  # Those that share no bucket.
     return path
 
