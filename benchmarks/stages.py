@@ -84,7 +84,7 @@ def scale(data: Data) -> None:
     with ProcessPoolExecutor() as pool:
         paths = [folder / f"cipher{n}-{shard.name}" for n, shard in zip(shifts, shards)]
         ciphers = list(pool.map(enciphered, shards, shifts, paths))
-    copies = [shutil.copy(shard, folder / f"copy{n}-{shard.name}") for n, shard in zip(shifts, shards)]
+    copies = [Path(shutil.copy(shard, folder / f"copy{n}-{shard.name}")) for n, shard in zip(shifts, shards)]
     for stage, files, flags, floor_arguments, target in (
         ("dedup", ciphers, (), ("read",), 1.8),
         ("tokenize", copies, ("--tokenizer", data.tokenizer), ("encode", data.tokenizer), 1.15),

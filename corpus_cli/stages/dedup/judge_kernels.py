@@ -20,8 +20,8 @@ KEPT, DUPLICATE, CONTAMINATED, REPEATED = 0, 1, 2, 3  # The last is given afterw
 STATE, OTHER, OTHER_RECORD, SIMILARITY, VERDICT = 0, 1, 2, 3, 4
 # A row is a verdict, these, the number of the bucket's next member in each lane, and the signature.
 NUMBER, RECORD, SET_LOW, SET_HIGH, SET_SIZE, NEXT = 4, 5, 6, 7, 8, 9
-# A block lists each bucket's members by their rows, and then its chain's length so far, how many of these members
-# have no verdict yet, and its next member after the block. A bucket is known by where that footer lies.
+# A block lists each bucket's members by their rows, and then a footer: how many of them have no verdict yet and how
+# long the chain is so far, and the bucket's next member after the block. A bucket is known by where its footer lies.
 COUNTS, AFTER, FOOTER = 0, 1, 2
 CHAIN_BITS = 5  # The two counts share a word, and the chain's length is its lowest bits.
 MAX_BLOCK = (1 << 32 - CHAIN_BITS) - 1  # Rows.
@@ -172,8 +172,9 @@ def compare_rows(
     earlier_rows: U32,
     due: U32,
 ) -> int:
-    """Compare `earlier_rows` with the block's. They are those that were sent to it, and last its own, in order.
+    """Compare `earlier_rows` with the block's. First come the visitors, which were sent to it, and then its own.
 
+    Its own must come in order. `work` has room for two numbers a lane.
     `due` gets the next document after the block that each must meet, or LAST. Only with `nearest` does a kept document
     learn of its nearest keeper. The file `sets` is -1 without --exact; it returns -1 if that file is damaged.
     """

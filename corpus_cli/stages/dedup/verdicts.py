@@ -12,12 +12,13 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from corpus_cli.core.tasks import Executor, Tick, advance
 from corpus_cli.stages.dedup import judge_kernels
+from corpus_cli.stages.dedup.exact import ShingleSets
 from corpus_cli.stages.dedup.groups import Evidence, Group
 from corpus_cli.stages.dedup.judge_kernels import (
     CONTAMINATED,
@@ -88,6 +89,15 @@ def _blocks(runs: list[range], counts: np.ndarray, row_cost: int, memory: int) -
     return [slice(*ends) for ends in pairwise([*starts, len(runs)])]
 
 
+def _meet(arguments: tuple[Any, ...], sets: ShingleSets | None, rows: np.ndarray) -> np.ndarray:
+    """Compare rows with the block in `arguments`, and return the document that each is due to meet next."""
+    due = np.empty(len(rows), np.uint32)
+    arguments += rows.ravel(), due
+    if judge_kernels.compare_rows(*arguments) and sets:
+        raise damaged(sets.sets)
+    return due
+
+
 def _judge_group(evidence: Evidence, threshold: int, nearest: bool, task: _Task) -> np.ndarray:
     """Write the verdicts that name a keeper, and return how many each run has."""
     (group, memory, path), buckets, sets, width = task, evidence.buckets, evidence.sets, evidence.width
@@ -118,13 +128,7 @@ def _judge_group(evidence: Evidence, threshold: int, nearest: bool, task: _Task)
             )
             judge_kernels.index_block(*indexed)
             rule = threshold, int(nearest), sets_file.fileno() if sets_file else -1, buffer, work
-
-            def meet(earlier: np.ndarray, arguments: tuple[object, ...] = (*indexed, *rule)) -> np.ndarray:
-                due = np.empty(len(earlier), np.uint32)
-                if judge_kernels.compare_rows(*arguments, earlier.ravel(), due) and sets:  # type: ignore[arg-type]
-                    raise damaged(sets.sets)
-                return due
-
+            meet = partial(_meet, (*indexed, *rule), sets)
             for visitors in mail.receive(number):
                 mail.send(visitors, meet(visitors))
                 advance(0)
