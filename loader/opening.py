@@ -15,7 +15,6 @@ from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import require
 from corpus_cli.core.vocabulary import BYTES, absolute, copy_path, find_vocabulary, has_copy, rechecked
 from loader.options import Options, cache_errors
-from loader.selecting.lists import names_documents
 from loader.source import Source
 from loader.stored.prepared import PreparedSource
 from loader.stored.workspaces import Prepared, Workspaces
@@ -106,7 +105,11 @@ def _check_prepared(source: Source) -> None:
 
 def _check_raw(source: Source, options: Options) -> None:
     """Only a warning, since a folder may hold a list of names that is not to be read as text."""
-    if options.exclude is None and (glob := next(filter(names_documents, source.read.exclude), None)):
+    if options.exclude is not None or not source.exclude:
+        return
+    from loader.selecting.lists import names_documents
+
+    if glob := next(filter(names_documents, source.read.exclude), None):
         problem = f"Source(exclude={glob!r}) is a glob of files, and leaves out no document of {source.shown}"
         warnings.warn(f"{problem}; {_TAKEDOWN}", stacklevel=1)
 
