@@ -12,7 +12,10 @@ from corpus_cli.core.errors import UsageError
 from corpus_cli.core.workspace import Workspace
 
 MAX_NAME = 1 << 16  # Characters.
-NEXT = "Run `corpus tokenize` to update the shards that this touches."
+NEXT = (
+    "Run `corpus tokenize` to update the shards that this touches. That moves the rows, so no job can then resume on"
+    " them: to take documents out of a running job, give its loader exclude= instead."
+)
 
 Documents = Annotated[list[str], Argument(help="SHARD:RECORD, a path or a URL; - reads one from each line of stdin.")]
 
