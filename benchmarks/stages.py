@@ -82,7 +82,7 @@ def scale(data: Data) -> None:
     """Ten times the data, each run once: enciphered copies for dedup, and plain copies for tokenize."""
     folder, (shifts, shards) = data.scratch(), zip(*product(range(10), data.shards))
     with ProcessPoolExecutor() as pool:
-        paths = [folder / f"cipher{n}-{shard.name}" for n, shard in zip(shifts, shards)]
+        paths = [folder / f"cipher{n}-{shard.name.removesuffix('.zst')}.zst" for n, shard in zip(shifts, shards)]
         ciphers = list(pool.map(enciphered, shards, shifts, paths))
     copies = [Path(shutil.copy(shard, folder / f"copy{n}-{shard.name}")) for n, shard in zip(shifts, shards)]
     for stage, files, flags, floor_arguments, target in (
