@@ -18,6 +18,7 @@ from msgspec.structs import replace
 import corpus_cli as api
 from corpus_cli import CorpusError, TokenizeSettings, Workspace, push
 from corpus_cli.core.net import retry
+from corpus_cli.core.settings import Network
 from corpus_cli.core.token_files import token_writer
 from loader import SlidingWindowDataset, Source, TokenLoader
 from loader.remote import fetcher
@@ -238,6 +239,29 @@ def test_one_rank_fetches_the_offsets_that_exclude_needs_and_a_damaged_copy_is_n
         flip(kept, 9)
         mended = TokenLoader(server.url, **options)
         assert mended.stats()["bytes_fetched"] == first and listed(mended) == listed(TokenLoader(large, **options))
+
+
+def test_excluding_a_removed_duplicate_warns_as_it_does_in_the_folder(local, tmp_path):
+    with Folder(local) as server, pytest.warns(UserWarning, match="web-0.jsonl:41, were left out"):
+        TokenLoader(server.url, **SIZES, exclude=["web-0.jsonl:41"], cache_dir=tmp_path)
+
+
+def test_keys_in_a_bucket_s_url_are_refused_at_once_and_not_shown(local, s3, caplog):
+    url = "s3://me:secret@training/data"
+    with pytest.raises(CorpusError, match="takes no keys") as pushing:
+        push(Workspace(local), url, network=Network(retries=1))
+    with pytest.raises(CorpusError, match="no name for a bucket") as reading:
+        TokenLoader(url, **SIZES, tokenizer="bytes", retries=1)
+    assert "secret" not in f"{pushing.value} {reading.value} {caplog.text}"
+
+
+def test_a_new_subset_does_not_spoil_a_pulled_workspace(local, tmp_path):
+    api.pull(pulled := Workspace(tmp_path / "pulled"), local)
+    with pytest.raises(CorpusError, match="holds tokens alone, and not the text of code, web"):
+        api.download(pulled, api.DownloadSettings((str(local.parent / "web-0.jsonl"),), subset="more"))
+    assert api.verify(pulled) and not pulled.raw.exists()
+    api.download(pulled)
+    assert api.status(pulled).stages == api.status(Workspace(local)).stages
 
 
 def test_the_sources_of_a_mixture_do_not_wait_for_one_another(local, monkeypatch):

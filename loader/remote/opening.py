@@ -207,5 +207,5 @@ class Remotes:
         else:
             files: list[ShardFile] = [RemoteFile(root, *shard, vocabulary, place, self._fetcher) for shard in chosen]
             _check_ranges(place, files[0])
-            array = RemoteArray(files, vocabulary, self._fetcher)
+            array = RemoteArray(files, vocabulary, place, self._fetcher)
         return Prepared(Workspace(root), manifest.sha256, array, manifest)

@@ -143,10 +143,13 @@ class _Coming:
 class RemoteArray(CheckedArray):
     fetcher: Fetcher
 
-    def __init__(self, shards: list[ShardFile], vocabulary: Vocabulary, fetcher: Fetcher) -> None:
+    def __init__(self, shards: list[ShardFile], vocabulary: Vocabulary, place: Place, fetcher: Fetcher) -> None:
         super().__init__(shards, vocabulary)
-        self.fetcher = fetcher
+        self._place, self.fetcher = place, fetcher
         self._located: dict[tuple[CheckedFile, int, int], _Coming] = {}  # By the last call of `locate`.
+
+    def other_file(self, folder: Path, file: TokenFile, name: str, source: str) -> ShardFile:
+        return RemoteFile(folder, file, name, source, self.vocabulary, self._place, self.fetcher)
 
     def _request(self, ranges: list[tuple[CheckedFile, int, int]]) -> list[_Coming]:
         coming: list[_Coming] = []

@@ -4,7 +4,6 @@ import numpy as np
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.shards import Shard, current_shards
-from loader.stored.token_array import ShardFile
 from loader.stored.workspaces import Prepared
 from loader.threads import cached_property
 
@@ -17,7 +16,8 @@ class Known:
     def tokenized(self, name: str) -> list[np.ndarray] | None:
         """A shard's records in each split, or None if a file that the source does not need is absent."""
         root, shard = self._data.workspace.root, self._entries[name]
-        files = (self._served.get(file.path) or ShardFile(root, file, name, shard.source) for file in shard.files)
+        other_file = self._data.array.other_file
+        files = (self._served.get(file.path) or other_file(root, file, name, shard.source) for file in shard.files)
         try:
             return [file.column("records") for file in files if file.file.document_count]
         except CorpusError:

@@ -202,6 +202,10 @@ class TokenArray:
         """These shards or all, for a caller that reads each one's columns in turn. A remote array fetches ahead."""
         return iter(self.shards) if numbers is None else map(self.shards.__getitem__, numbers)
 
+    def other_file(self, folder: Path, file: TokenFile, name: str, source: str) -> ShardFile:
+        """One of its workspace that it does not serve."""
+        return ShardFile(folder, file, name, source)
+
     def _column(self, index: int, name: Column) -> np.ndarray:
         """A search touches few of its pages, so even past the budget the shard is mapped for this one call."""
         return self.shards[index].column(name, None if self._unused[index] else self._buffers[index])

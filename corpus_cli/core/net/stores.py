@@ -79,6 +79,8 @@ def _store(url: str, writes: bool = False) -> Iterator[Any]:
     except FileNotFoundError:
         raise Missing("there is no such bucket or object", "check its name") from None
     except Exception as error:
+        if "Invalid bucket name" in str(error):  # The client's own check. The name is not shown, as it may hold keys.
+            raise Refused("that is no name for a bucket", "write s3://BUCKET/PATH, with no keys in it") from None
         refusal = obstacle(error, "AWS_CA_BUNDLE" if scheme == "s3" else "SSL_CERT_FILE") or _denial(
             scheme, error, writes
         )

@@ -31,6 +31,10 @@ def _normal(url: str) -> str:
         return str(Path(unquote(rest.removeprefix("localhost"))).resolve())
     if is_http(url) and re.search("[?#]", rest):
         raise UsageError(f"{public(url)} has a query, and a workspace is many files", "give the URL of its folder")
+    if scheme in STORES and "@" in rest.partition("/")[0]:
+        raise UsageError(
+            f"{scheme}:// takes no keys in the URL", f"write {public(url)}, and set them in the environment"
+        )
     if scheme == "hf" and re.fullmatch(r"(datasets/)?\w[\w.-]*/\w[^*?\[]*", rest):
         hub.parse(normal := f"hf://datasets/{rest.removeprefix('datasets/')}")
         return normal

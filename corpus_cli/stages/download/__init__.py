@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from corpus_cli.core.chain import Chain
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.manifest import DownloadManifest
 from corpus_cli.core.net.ranges import describe
@@ -96,6 +96,9 @@ def download(
                 for name, read in known.items()
             )
             subsets += [one for one in rest if one.subset not in named]
+        if workspace.chain().has_tokens_alone and (absent := known.keys() - {one.subset for one in subsets}):
+            problem = f"{workspace.root} holds tokens alone, and not the text of {some(sorted(absent))}"
+            raise CorpusError(problem, "download into another --dir, or first run `corpus download` with no source")
         order = list(dict.fromkeys([*known, *(one.subset for one in subsets)]))
         done = run_download(workspace, order, subsets, settings.dedup, executor, progress, discarding)
         if settings.subset == DEFAULT_SUBSET and not any(one.sources for one in subsets):
