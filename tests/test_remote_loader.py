@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from itertools import islice
 
 import numpy as np
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 import corpus_cli as api
 from corpus_cli import CorpusError, TokenizeSettings, Workspace, push
 from corpus_cli.core.net import retry
+from corpus_cli.core.net.small_ranges import SmallRanges
 from corpus_cli.core.settings import Network
 from corpus_cli.core.token_files import token_writer
 from loader import SlidingWindowDataset, Source, TokenLoader
@@ -262,6 +264,17 @@ def test_a_new_subset_does_not_spoil_a_pulled_workspace(local, tmp_path):
     assert api.verify(pulled) and not pulled.raw.exists()
     api.download(pulled)
     assert api.status(pulled).stages == api.status(Workspace(local)).stages
+
+
+def test_a_request_on_an_open_connection_is_the_same_as_the_first(large):
+    """A store signs the host and the target, and a server may want a password."""
+    seen, path = [], Workspace(large).tokenized().files("train")[0].path
+    data = (large / path).read_bytes()
+    with Folder(large) as server, closing(SmallRanges(Network(retries=0), 1, int)) as ranges:
+        server.interfere = lambda it, _: seen.append((it.client_address, it.path, sorted(it.headers.items())))
+        for _ in range(3):
+            assert ranges.read(f"{server.url.replace('//', '//me:pw@')}/{path}", len(data), 5, 10**5) == data[5 : 10**5]
+    assert seen == seen[:1] * 3 and "Authorization" in dict(seen[0][2])
 
 
 def test_the_sources_of_a_mixture_do_not_wait_for_one_another(local, monkeypatch):
