@@ -177,7 +177,7 @@ def test_a_flipped_bit_under_a_checksum_is_an_error(read, kind):
         ("a.jsonl", b'<?xml version="1.0"?>\n<Error>Denied</Error>', "HTML"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "LFS"),
         ("a.parquet", b"Not Found", "damaged"),
-        ("a.warc", b"".join(wet(["<p>x</p>"], "response")), "WET files"),
+        ("a.wat", b"".join(wet(["{}"], "metadata")), "WET files"),
         ("a.arrow", arrow({"text": [1]}), "does not hold strings"),
         ("a.txt", b"one\0two", "NUL bytes"),
         ("a.arrow", b"Not Found", "damaged"),

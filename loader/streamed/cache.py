@@ -17,7 +17,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -232,7 +232,7 @@ class Cache:
     ) -> list[T]:
         """Hold all of the entries, or none."""
         values: dict[int, T] = {}
-        with self._leases.renewing(), ExitStack() as held:
+        with nullcontext() if self.limit is None else self._leases.renewing(), ExitStack() as held:
             # What is there is held first, so that building the rest cannot evict it.
             for way in chain([None], (claim for _ in tries())):
                 if gives_way and self.is_starved():

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from corpus_cli.core.file_locks import READ_ONLY, locked
 from corpus_cli.core.scratch import is_foreign, unique_name
-from loader.threads import join, start
+from loader.threads import start
 
 RENEW_SECONDS = 5.0
 LAPSE_SECONDS = 45.0
@@ -70,7 +70,8 @@ class Leases:
                 renewer, self._renewer = (None, self._renewer) if self._users else (self._renewer, None)
             if renewer:
                 renewer[1].set()
-                join(renewer[0])
+                if renewer[0] is not threading.current_thread():  # It waits for no other, so any thread may join it.
+                    renewer[0].join()
 
     def _end(self, path: Path, owner: int) -> None:
         self._held.discard(path)
