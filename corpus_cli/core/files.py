@@ -118,7 +118,7 @@ def read_range(file: BinaryIO, start: int, length: int) -> Iterator[bytes]:
         yield chunk
 
 
-def digest_ranges(file: BinaryIO, *ranges: tuple[int, int], name: str = "sha256") -> "hashlib._Hash":
+def digest_ranges(file: BinaryIO, *ranges: tuple[int, int], name: str = "sha256") -> Any:
     digest = hashlib.new(name, usedforsecurity=False)
     for start, length in ranges:
         for chunk in read_range(file, start, length):

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from msgspec.structs import replace
@@ -129,7 +129,7 @@ class TokenWriter:
         import h5py
 
         places = []
-        arrays = [
+        arrays: list[tuple[str, Any, int]] = [
             ("tokens", self._vocabulary.dtype, self._tokens),
             ("offsets", INDEX, self._documents + 1),
             ("records", INDEX, self._documents),

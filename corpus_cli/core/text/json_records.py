@@ -71,7 +71,7 @@ def _decoder(path: Sequence[str], kind: Any) -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(kind).decode
 
 
-_find_tools = msgspec.json.Decoder(msgspec.defstruct("Record", [(TOOLS, Any, None)], gc=False)).decode
+_find_tools: Any = msgspec.json.Decoder(msgspec.defstruct("Record", [(TOOLS, Any, None)], gc=False)).decode
 
 
 def _mended(value: Any) -> Any:
