@@ -62,8 +62,9 @@ class Order:
         plan = replace(plan, order_version=self._version or newest)
         self.sources, self.schedule, self.plans = sources, schedule, [plan]
         self.streamed = {name: s for name, s in sources.items() if not isinstance(s, PreparedSource)}
-        arrays = (source.data.array for source in sources.values() if isinstance(source, PreparedSource))
-        self.fetcher = next((array.fetcher for array in arrays if array.fetcher), None)  # Remote sources share one.
+        fetchers = {name: s.data.array.fetcher for name, s in sources.items() if isinstance(s, PreparedSource)}
+        self._remote = [name for name, fetcher in fetchers.items() if fetcher]
+        self.fetcher = fetchers[self._remote[0]] if self._remote else None  # Remote sources share one.
         self._plan, self._schedule = plan, schedule  # As they were asked for, without a state's history.
         self._retired: dict[str, SourceState] = {}  # Sources of earlier plans, which may come back.
         for source in self.streamed.values():
@@ -121,8 +122,8 @@ class Order:
         if gone := [name for name, *_ in located if name not in self.sources]:
             raise UsageError(f"that step reads {some(gone)}, which this loader lacks; add it with weight=0")
         reads = {name: partial(self.sources[name].read, numbers, with_stretches) for name, _, numbers in located}
-        stored = [name for name in reads if name not in self.streamed] if self.fetcher else []
-        fetched = dict(zip(stored, self.fetcher.together([reads[name] for name in stored]))) if self.fetcher else {}
+        remote = [name for name in self._remote if name in reads]
+        fetched = dict(zip(remote, self.fetcher.together([reads[name] for name in remote]))) if self.fetcher else {}
         return Rows.merge([(places, fetched.get(name) or reads[name]()) for name, places, _ in located])
 
     def follow(self, step: int) -> None:
