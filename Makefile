@@ -61,7 +61,7 @@ test: .venv/.developing $(OLD_TOKENIZERS) $(OLDEST_TOKENIZERS) $(TRANSFORMERS)
 	$(MAKE) --no-print-directory --jobs 2 --output-sync $(SIDE_CHECKS)
 	$(BIN)/pytest --quiet -n 2 --dist worksteal -m "not integration"
 
-# Against real trainers, Ray, Slurm and torchrun, and the guides as written.
+# Against real trainers, Ray, Slurm and torchrun; with kills and several builders; and the guides as written.
 test-integrations: .venv/.developing $(TRANSFORMERS) $(TRAINERS)
 	$(MAKE) --no-print-directory --jobs 2 --output-sync with-trainers with-services
 

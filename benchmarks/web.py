@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from benchmarks.measure import Data, Run
 
-TIMED_BYTES = 64 * 10**6  # Of compressed WARC, in each of two shards.
+TIMED_BYTES = (
+    64 * 10**6
+)  # Of compressed WARC, in each of five shards. Together they are a third of one file of Common Crawl.
 SAMPLE_PAGES = 300  # What datatrove gets through in a minute.
 STEPS = ("--language", "en", "--rules", "fineweb", "--mask-pii")
 
@@ -67,7 +69,7 @@ def _responses(data: "Data") -> list[bytes]:
 
 
 def _shard(data: "Data", name: str, records: list[bytes]) -> Path:
-    """Each has a first record of its own, or the second would reuse the work on the first."""
+    """Each has a first record of its own, or the others would reuse the work on the first."""
     (path := data.scratch() / f"{name}.warc.gz").write_bytes(b"".join([_record("warcinfo", name, b""), *records]))
     return path
 
@@ -89,7 +91,7 @@ def web_peers(data: "Data") -> None:
     from benchmarks.measure import best, figure, module
 
     records = _responses(data)
-    shards = [_shard(data, name, records) for name in ("first", "second")]
+    shards = [_shard(data, name, records) for name in "abcde"]
     sample = _shard(data, "sample", records[:: max(1, len(records) // SAMPLE_PAGES)])
     _ours(data, [_shard(data, "few", records[:9])])  # It compiles the kernels, if they are new.
     bare, ours = best(lambda: module("web", *shards), lambda: _ours(data, shards, "--discard-raw"), rounds=2)

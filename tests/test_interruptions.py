@@ -20,6 +20,7 @@ from corpus_cli.stages.verify import verify
 from tests.servers.base import Server
 from tests.support import CORPUS, corpus, jsonl, prose, summary, write_shards
 
+pytestmark = pytest.mark.integration
 TEXTS = prose(1, 160)
 SHARDS = [TEXTS[start : start + 60] for start in (0, 50, 100)]
 BYTES = TokenizeSettings("bytes")

@@ -21,6 +21,7 @@ from tests.servers.base import Server
 from tests.streams import SHARDS, wait_for
 from tests.support import CORPUS, jsonl, prose, stored_documents, write_shards
 
+pytestmark = pytest.mark.integration
 HOLD = """
 from pathlib import Path
 from corpus_cli.core.files import locked

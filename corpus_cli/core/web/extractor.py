@@ -10,6 +10,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
+
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.text.records import Page, Textless
 
@@ -65,8 +67,9 @@ class Extractor:
             self._start()
         process = self._process
         assert process and process.stdin and process.stdout
+        tags = int(np.count_nonzero(np.frombuffer(page.html, np.uint8) == ord("<")))  # Faster than bytes.count.
         try:
-            pickle.dump((page.html, page.charset), process.stdin)
+            pickle.dump((page.html, page.charset, tags), process.stdin)
             process.stdin.flush()
             text = pickle.load(process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):

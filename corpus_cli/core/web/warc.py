@@ -95,7 +95,7 @@ def _captures(stream: BinaryIO, request: Request) -> Iterator[tuple[Any, Fields]
             if not (headers.get("Content-Length") or "").isdecimal():
                 raise request.damaged(f"{place} has no WARC header with a length")
             kind = (headers.get("WARC-Type") or "").lower()
-            block = record.reader.read(MAX_PAGE_BYTES + MAX_HEADER_BYTES) if kind in _CAPTURES else b""
+            block = record.reader.read(min(length, MAX_PAGE_BYTES + MAX_HEADER_BYTES)) if kind in _CAPTURES else b""
             if len(block) + record.consume() < length:  # FastWARC takes a file that stops early for whole.
                 raise request.truncated(place)
             if kind in _CAPTURES:

@@ -1,7 +1,7 @@
 """The process that extracts main text, so that a page which crashes a native library takes nothing else with it.
 
-It is run as a script, and imports nothing of corpus. It answers each pickled (HTML, charset) with the text, or with
-None for a page past the limits. These count what a page holds and never look at a clock, so every machine agrees.
+It is run as a script, and imports nothing of corpus. It answers each pickled (HTML, charset, count of tags) with the
+text, or with None for a page past the limits. These never look at a clock, so every machine agrees.
 """
 
 import os
@@ -10,13 +10,13 @@ import re
 import resource
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 MAX_TAGS = 100_000
 MAX_ATTRIBUTES = 10_000  # Of one tag. The parser compares each with all before it.
 MAX_DEPTH = 512  # The extractor's time grows with the square of the depth.
-MIN_TAGS_TO_NEST = 5_000  # A page with fewer takes seconds at worst, and is spared the look.
+MIN_TAGS_TO_NEST = 10_000  # A page with fewer takes seconds at worst, and is spared the look.
 MAX_MEMORY = 2 << 30  # Misnested tags are cloned, so a small page can make a huge tree.
 
 _TOO_DEEP = ">".join("*" * (MAX_DEPTH + 1))
@@ -49,18 +49,21 @@ def main_text_by(name: str) -> Callable[[str, Any], str | None]:
     )
 
 
-def extractor(name: str) -> Callable[[bytes, str], str | None]:
+def extractor(name: str) -> Callable[[bytes, str, int], str | None]:
     from resiliparse.parse.encoding import bytes_to_str, detect_encoding, map_encoding_to_html5
     from resiliparse.parse.html import HTMLTree
 
     main_text = main_text_by(name)
 
-    def extract(data: bytes, charset: str) -> str | None:
-        if (tags := data.count(b"<")) > MAX_TAGS:
+    def charsets(data: bytes, declared: str) -> Iterator[str | None]:
+        yield map_encoding_to_html5(declared, fallback_utf8=False)
+        yield detect_encoding(data, from_html_meta=True)
+
+    def extract(data: bytes, charset: str, tags: int) -> str | None:
+        if tags > MAX_TAGS:
             return None
         # UTF-8 comes first: labels and guesses are often wrong, and text in another charset is seldom valid UTF-8.
-        others = map_encoding_to_html5(charset, fallback_utf8=False), detect_encoding(data, from_html_meta=True)
-        html = bytes_to_str(data, "utf-8", "replace", filter(None, others))
+        html = bytes_to_str(data, "utf-8", "replace", filter(None, charsets(data, charset)))
         if _has_crowded_tag(html):
             return None
         tree: Any = HTMLTree.parse(html)
