@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec import Struct
 
-from corpus_cli.core import block_lists
 from corpus_cli.core.batch_files import batch_writer, read_batches
 from corpus_cli.core.chat.conversation import with_text
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import fingerprint, locked
 from corpus_cli.core.manifest import Stored
-from corpus_cli.core.query.hosts import url_of
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.tables import record_of, rows_of, stored_file
 from corpus_cli.core.text.documents import Reader
@@ -64,6 +62,9 @@ def drop_if_damaged(shard: "Shard") -> None:
 
 
 def _are_blocked(shard: "Shard", fields: Any) -> np.ndarray:
+    from corpus_cli.core import block_lists  # Its patterns take 20 ms to compile, which every command would pay.
+    from corpus_cli.core.query.hosts import url_of
+
     urls, blocked = list(map(url_of, fields)), np.zeros(len(fields), bool)
     for sha256 in shard.block_lists:
         if not (index := block_lists.index_path(shard.root, sha256)).exists():
