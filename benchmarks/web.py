@@ -5,6 +5,7 @@ As a module it is the bare loop: `python -m benchmarks.web FILE...`.
 
 import gzip
 import json
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -86,7 +87,7 @@ def _ours(data: "Data", shards: list[Path], *flags: str) -> "Run":
 
 
 def web_peers(data: "Data") -> None:
-    """From WARC to filtered text, with one worker. The CPU time is that of both commands and all their processes."""
+    """From WARC to filtered text, on one core. The CPU time is that of both commands and all their processes."""
     from benchmarks.compare import peer
     from benchmarks.measure import best, figure, module
 
@@ -94,7 +95,10 @@ def web_peers(data: "Data") -> None:
     shards = [_shard(data, name, records) for name in "abcde"]
     sample = _shard(data, "sample", records[:: max(1, len(records) // SAMPLE_PAGES)])
     _ours(data, [_shard(data, "few", records[:9])])  # It compiles the kernels, if they are new.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})  # Or the extractor's process would take a second one.
     bare, ours = best(lambda: module("web", *shards), lambda: _ours(data, shards, "--discard-raw"), rounds=2)
+    os.sched_setaffinity(0, cores)
     pages, html = bare.output["pages"], bare.output["html"]
     figure(
         f"a bare loop, on {pages:,} pages: {html / 1e6:.0f} MB of HTML, {bare.output['text'] / 1e6:.0f} of text",

@@ -1,5 +1,6 @@
 """The extractor as the readers see it: which release it is, and a process that is begun anew when a page ends it."""
 
+import fcntl
 import os
 import pickle
 import signal
@@ -20,6 +21,13 @@ TOO_COMPLEX, CRASHED, NO_MAIN_TEXT = Textless.of("too_complex"), Textless.of("cr
 FAILURES = (TOO_COMPLEX, CRASHED, NO_MAIN_TEXT)
 _PINS = {"resiliparse": "resiliparse==2.1.0", "trafilatura": "trafilatura==2.4.0"}
 _CRASHES = (1, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE)  # 1: an exception.
+PIPE_BYTES = 1 << 19
+# Without these limits, malloc returns each page's tree to the system, and faults the next one in.
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+}
 _SAMPLE = Page(b"<html><body><p>Any sound installation reads this page.</p></body></html>")
 
 
@@ -56,8 +64,10 @@ class Extractor:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONHASHSEED": "0"},
+            env=os.environ | _ENVIRONMENT,
         )
+        with suppress(AttributeError, OSError):  # A page then crosses in one write. Only Linux has it, within a quota.
+            fcntl.fcntl(self._process.stdin, fcntl.F_SETPIPE_SZ, PIPE_BYTES)  # type: ignore[arg-type]
         if self._ask(_SAMPLE) is CRASHED:  # Otherwise a broken installation would drop every page without a word.
             fix = f"run `pip install --force-reinstall {release.replace(' ', '==')}`"
             raise CorpusError(f"{release} fails on the simplest page", fix)

@@ -58,7 +58,7 @@ def _response(record: Any, block: bytes, identified: str | None) -> Any:
             return NOT_200
         if not _is_html(identified, record.http_content_type):
             return NOT_HTML
-        body, promised = record.reader.read(), headers.get("Content-Length", "")
+        body, promised = block[len(block) - record.content_length :], headers.get("Content-Length", "")
         is_chunked = "chunked" in headers.get("Transfer-Encoding", "").lower()
         is_short = not is_chunked and promised.isdecimal() and len(body) < min(float(promised), MAX_PAGE_BYTES)
         if is_short or _is_cut(record):
