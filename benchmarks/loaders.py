@@ -14,14 +14,13 @@ import numpy as np
 
 from benchmarks import made_up
 from benchmarks.measure import Data, figure, module
-from corpus_cli.core.workspace import Workspace
 from loader import SlidingWindowDataset, Source, TokenLoader, make_dataloader
 
 ROWS, LENGTH, ROUNDS, BATCHES = 32, 2048, 10, 3072
 
 
 def token_arrays(workspace: Path) -> list[np.ndarray]:
-    files = Workspace(workspace).tokenized().files("train")
+    files = made_up.manifest_of(workspace).files("train")
     return [np.asarray(np.memmap(workspace / f.path, "<u2", "r", f.layout.tokens, f.token_count)) for f in files]
 
 
