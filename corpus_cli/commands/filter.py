@@ -8,7 +8,7 @@ from corpus_cli.commands import display, summaries
 from corpus_cli.commands.flags import DATA, Dir, ExecutorName, Json, RayAddress, Workers, executors, remembered
 from corpus_cli.commands.slurm_flags import NO_SLURM, SlurmFlags
 from corpus_cli.core.errors import suggestion
-from corpus_cli.core.filter_settings import FilterSettings, listed
+from corpus_cli.core.filter_settings import Filters, FilterSettings, listed
 from corpus_cli.core.manifest import DedupManifest
 from corpus_cli.core.settings import DedupSettings, require
 from corpus_cli.core.tasks import Executor, Progress
@@ -43,11 +43,10 @@ def _name(limit: str) -> str:
 
 def _adjustments(last: FilterSettings, flags: dict[str, Any]) -> dict[str, Any]:
     """Each --set joins the earlier ones. What only adjusted a step that is now off goes with it."""
-    from corpus_cli.stages.filter.rules.table import LINE_RULES, RULES, SETS
+    from corpus_cli.stages.filter.rules.table import LANGUAGE_SCORE, SET_OF_RULE, SETS
 
-    steps = {
-        family for name in (last.rules if flags["rules"] is None else flags["rules"]) for family in SETS.get(name, ())
-    }
+    sets = last.rules if flags["rules"] is None else flags["rules"]
+    steps = {family for name in sets for family in SETS.get(name, ())}
     changed: dict[str, Any] = {}
     if "gopher" not in steps and last.stop_words and flags["stop_words"] is None:
         changed["stop_words"] = ()
@@ -55,7 +54,7 @@ def _adjustments(last: FilterSettings, flags: dict[str, Any]) -> dict[str, Any]:
         steps.add("language")
     elif last.language_model:
         changed["language_model"] = ""
-    owners = {rule.name: rule.set for rule in RULES} | dict.fromkeys(LINE_RULES, "c4") | {"language_score": "language"}
+    owners = SET_OF_RULE | {LANGUAGE_SCORE: "language"}
     given = flags["set"]
     for name in map(_name, given or ()):
         require(
@@ -100,17 +99,20 @@ def filter(
     workspace.downloaded().check_subset(subset)
     filters = stage.last_filters(workspace)
     if clear:
-        filters = filters.for_subset(subset, None) if subset else type(filters)()
-    last, sets = filters.own(subset), _listed(rules, "rules")
+        filters = filters.for_subset(subset, None) if subset else Filters()
+    last = filters.own(subset)
     flags: dict[str, Any] = {
-        **{"block_urls": _listed(block_urls), "normalize": normalize, "language": _listed(language, "language")},
-        **{"language_model": language_model, "rules": sets, "set": _listed(set, "set")},
-        **{
-            "stop_words": _listed(stop_words, "stop_words"),
-            "python": _listed(python),
-            "classifier": _listed(classifier),
-        },
-        **{"where": where, "mask_pii": mask_pii},
+        "block_urls": _listed(block_urls),
+        "normalize": normalize,
+        "language": _listed(language, "language"),
+        "language_model": language_model,
+        "rules": _listed(rules, "rules"),
+        "set": _listed(set, "set"),
+        "stop_words": _listed(stop_words, "stop_words"),
+        "python": _listed(python),
+        "classifier": _listed(classifier),
+        "where": where,
+        "mask_pii": mask_pii,
     }
     if last or any(value is not None for value in flags.values()):
         flags |= _adjustments(last or FilterSettings(), flags)

@@ -12,9 +12,8 @@ from corpus_cli.core.tasks import Progress, ticker
 from corpus_cli.core.workspace import Workspace
 from corpus_cli.stages.export.ids import stored_ids
 
-MAX_TOKENS = (
-    100_000_000  # In a file, as in theirs. The header counts in an int32, and modded-nanogpt pins a whole file.
-)
+# In a file, as in theirs. The header counts in an int32, and modded-nanogpt pins a whole file.
+MAX_TOKENS = 100_000_000
 HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # The magic number and the version, by the width of an id.
 HEADER_LENGTH = 256
 

@@ -51,8 +51,9 @@ def _number(value: float) -> str:
 
 def _by_rule(table: pa.Table, rule: Rule) -> Refusal:
     values, limit = table[rule.column].to_numpy(), _number(rule.limit)
-    refuses = values > rule.limit if rule.drops == ">" else values < rule.limit
-    return Refusal(refuses, lambda at: [(rule.name, _number(value), limit) for value in values[at].tolist()])
+    return Refusal(
+        rule.refuses(values), lambda at: [(rule.name, _number(value), limit) for value in values[at].tolist()]
+    )
 
 
 def _by_list(table: pa.Table, index: Path, number: int) -> Refusal:

@@ -36,6 +36,7 @@ from corpus_cli.stages.parts import Parts
 from corpus_cli.stages.shard_tasks import ShardTask
 
 MEMORY_PER_BYTE = 10  # The text as a string and as bytes, before and after each edit.
+_LATER_COLUMNS = ("python_reason", "emails", "ip_addresses", "edited", "bytes")  # Added after a user's own.
 
 
 class MeasuredShard(Struct, frozen=True):
@@ -71,13 +72,10 @@ def _apply_rules(reading: Reading, texts: Utf8, measures: Columns, is_conversati
 
 
 def _add(measures: Columns, added: Any, source: str) -> None:
-    taken = {name.lower() for name in (*measures, *GIVEN, *_LAST)}
+    taken = {name.lower() for name in (*measures, *GIVEN, *_LATER_COLUMNS)}
     if clash := next((name for name in added if name.lower() in taken), None):
         raise CorpusError(f"{source} adds the column {clash!r}, which is there already", "give it another name")
     measures.update(added)
-
-
-_LAST = ("python_reason", "emails", "ip_addresses", "edited", "bytes")
 
 
 def _apply_functions(reading: Reading, shard: Shard, batch: Documents, texts: list[str], measures: Columns) -> None:

@@ -143,7 +143,8 @@ def _condenser(steps: dict[str, Steps], restored: Iterable[Restored] = ()) -> Co
     return Condenser(measure, {subset: its.judging for subset, its in steps.items()}, dict(records))
 
 
-def _able(executor: Executor, measure: Measure) -> Executor:
+def _gpu_safe(executor: Executor, measure: Measure) -> Executor:
+    """A classifier on a GPU runs in this process: CUDA does not survive a fork, and one process fills the GPU."""
     uses_gpu = any(classifier.uses_gpu for reading in measure.readings.values() for classifier in reading.classifiers)
     return SERIAL if uses_gpu and hasattr(executor, "forks") else executor
 
@@ -154,7 +155,7 @@ def early_filter(
     """What a download under --discard-raw does with each shard, and the executor that can do it."""
     condenser = _condenser(_steps(workspace, filters, subsets)[0])
     condenser.measure.preload()
-    return condenser.condense, _able(executor, condenser.measure)
+    return condenser.condense, _gpu_safe(executor, condenser.measure)
 
 
 def _measure(
@@ -168,7 +169,7 @@ def _measure(
         condenser.measure.preload()
     if sizes := [shard.raw.raw_bytes for shard in lacking if shard.is_let_go]:
         progress(f"These steps need text that was let go: fetching {len(sizes):,} shards ({format_size(sum(sizes))}).")
-    executor = _able(executor, condenser.measure)
+    executor = _gpu_safe(executor, condenser.measure)
     measured, made = run_on_shards(condenser.measure, staying, executor, progress) if staying else ([], 0)
     tick = ticker(progress, "measure", sum(shard.raw.raw_bytes for shard in going)) if going else silent
     held = executor.map(partial(condenser.hold, fetch_again), going, tick)
@@ -203,7 +204,7 @@ def run_filters(
     workspace.begin(FilterManifest)
     judges = {subset: Judge(its.judging, schemas[its]) for subset, its in steps.items()}
     tick = ticker(progress, "judge", documents := sum(m.counts.documents for m in measured), "documents")
-    executor = _able(executor, condenser.measure) if download.discard_raw else unless_small(executor, documents)
+    executor = _gpu_safe(executor, condenser.measure) if download.discard_raw else unless_small(executor, documents)
     try:
         tasks = list(zip(range(len(shards)), shards, made))
         results = executor.map(partial(_judge, judges, condenser, workspace.scratch), tasks, tick)
@@ -216,9 +217,16 @@ def run_filters(
             table.write(HEADER)
             entries = [
                 FilteredShard(
-                    *(shard.raw.name, shard.raw.source, m.counts, m.edited),
-                    *(judged.reasons, _append(table, root, judged.rows), m.measures, m.edits),
-                    *(shard.block_lists, kept),
+                    name=shard.raw.name,
+                    source=shard.raw.source,
+                    counts=m.counts,
+                    edited=m.edited,
+                    reasons=judged.reasons,
+                    tombstones=_append(table, root, judged.rows),
+                    measures=m.measures,
+                    edits=m.edits,
+                    block_lists=shard.block_lists,
+                    kept=kept,
                 )
                 for shard, (m, judged, kept, _) in zip(shards, results)
             ]

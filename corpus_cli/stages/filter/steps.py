@@ -14,7 +14,7 @@ from corpus_cli.core.settings import require
 from corpus_cli.stages.filter import pii
 from corpus_cli.stages.filter.classifiers import Classifier, describe_classifier
 from corpus_cli.stages.filter.language import LanguageModel, describe_language_model
-from corpus_cli.stages.filter.rules.table import Measuring, Rule, choose
+from corpus_cli.stages.filter.rules.table import LANGUAGE_SCORE, Measuring, Rule, language_rule, text_rules
 from corpus_cli.stages.filter.user_code import UserFunction, describe_function
 
 ANY_LANGUAGE = "any"
@@ -68,16 +68,29 @@ class Steps:
     hashed: FilterSettings  # With hashes in place of both, and in one spelling, so that equal steps hash alike.
 
 
-def _language(settings: FilterSettings, limits: dict[str, float | None]) -> tuple[Any, tuple[str, ...], Rule | None]:
+def _language(settings: FilterSettings) -> tuple[Any, tuple[str, ...]]:
+    """The model, if one is needed, and the languages to keep as it spells them. With none, all are kept."""
     if not (settings.language or settings.language_model):
-        require("language_score" not in limits, ("the rule language_score needs ", Flag("language")))
-        return None, (), None
-    model = describe_language_model(settings.language_model)
+        require(LANGUAGE_SCORE not in settings.limits(), ("the rule language_score needs ", Flag("language")))
+        return None, ()
+    model, rule = describe_language_model(settings.language_model), language_rule(settings)
+    require(not rule or 0 <= rule.limit <= 1, "the rule language_score takes a number from 0 to 1, or off")
     keeps_all = not settings.language or ANY_LANGUAGE in settings.language
-    least = limits.pop("language_score", None)
-    require(least is None or 0 <= least <= 1, "the rule language_score takes a number from 0 to 1, or off")
-    rule = None if least is None else Rule("language_score", "language", "language_score", "<", least)
-    return model, () if keeps_all else tuple(sorted(set(model.choose(settings.language)))), rule
+    return model, () if keeps_all else model.choose(settings.language)
+
+
+def judging_of(settings: FilterSettings, lists: tuple[BlockListFile, ...], languages: tuple[str, ...]) -> Judging:
+    """It opens no file, so it also serves for a manifest's steps, whose lists and models may be gone."""
+    (rules, measuring), where = text_rules(settings), (settings.where or "").strip()
+    return Judging(
+        block_lists=lists,
+        languages=languages,
+        language_score=language_rule(settings),
+        rules=rules,
+        may_leave_empty="c4" in measuring.families,
+        has_functions=bool(settings.python),
+        condition=parse(where, "where") if where else None,
+    )
 
 
 def _classifiers(classifiers: tuple[Classifier, ...], place: Any) -> tuple[str, ...]:
@@ -86,22 +99,20 @@ def _classifiers(classifiers: tuple[Classifier, ...], place: Any) -> tuple[str, 
 
 def steps_of(settings: FilterSettings) -> Steps:
     """It runs none of the user's code, and reads no document."""
-    limits = settings.limits()
-    model, languages, language_score = _language(settings, limits)
-    rules, measuring = choose(settings.rules, limits, settings.stop_words or None)
+    model, languages = _language(settings)
+    measuring = text_rules(settings).measuring
     lists = tuple(map(describe_block_list, settings.block_urls))
     functions = tuple(map(describe_function, settings.python))
     classifiers = tuple(map(describe_classifier, settings.classifier))
     if len({classifier.name.lower() for classifier in classifiers}) < len(classifiers):
         raise UsageError("two classifiers have one name", "give each its own")
     where = (settings.where or "").strip() or None
-    condition = parse(where, "where") if where else None
     spelt = partial(
         replace, settings, normalize=settings.normalize.lower() if settings.normalize else None, where=where
     )
     return Steps(
         Reading(bool(settings.normalize), model, measuring, functions, classifiers, settings.mask_pii),
-        Judging(lists, languages, language_score, rules, "c4" in measuring.families, bool(functions), condition),
+        judging_of(settings, lists, languages),
         pinned=spelt(
             block_urls=tuple(each.path for each in lists),
             language_model=model.source if settings.language_model else None,

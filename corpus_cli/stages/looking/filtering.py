@@ -17,36 +17,16 @@ from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.manifest import FilterManifest
 from corpus_cli.core.passes import Documents
 from corpus_cli.core.query import view
-from corpus_cli.core.query.sql import parse
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.text import utf8
 from corpus_cli.stages.filter import pii
 from corpus_cli.stages.filter.judging import Judge
 from corpus_cli.stages.filter.measuring import measure_batch
 from corpus_cli.stages.filter.rules.measure import cuts
-from corpus_cli.stages.filter.rules.table import Chosen, Rule, choose
-from corpus_cli.stages.filter.steps import Judging, Reading
+from corpus_cli.stages.filter.rules.table import text_rules
+from corpus_cli.stages.filter.steps import Reading, judging_of
 from corpus_cli.stages.looking.answers import Cut, Failure, Masked
 from corpus_cli.stages.looking.selection import check_measures, stored
-
-
-def _chosen(steps: FilterSettings) -> Chosen:
-    limits = {name: limit for name, limit in steps.limits().items() if name != "language_score"}
-    return choose(steps.rules, limits, steps.stop_words or None)
-
-
-def _judging(steps: FilterSettings) -> Judging:
-    """From a manifest's hashed steps, so that the lists and models that they name need not be there."""
-    (rules, measuring), least = _chosen(steps), steps.limits().get("language_score")
-    return Judging(
-        tuple(block_lists.BlockListFile("", sha256) for sha256 in steps.block_urls),
-        steps.language,
-        None if least is None else Rule("language_score", "language", "language_score", "<", least),
-        rules,
-        "c4" in measuring.families,
-        bool(steps.python),
-        parse(steps.where, "where") if steps.where else None,
-    )
 
 
 def _row(shard: Shard, schema: pa.Schema, record: int) -> pa.Table:
@@ -68,7 +48,8 @@ def _number(cell: str) -> float:
 def failures(manifest: FilterManifest, shards: list[Shard], shard: Shard, record: int) -> list[Failure]:
     """Every step that refuses a document, in the order applied."""
     steps, found = manifest.steps.of(shard.raw.subset), []
-    judging = _judging(steps)
+    lists = tuple(block_lists.BlockListFile("", sha256) for sha256 in steps.block_urls)  # Their indexes are enough.
+    judging = judging_of(steps, lists, steps.language)
     # A condition may name a field that only other shards have.
     alike = [other for other in shards if manifest.steps.of(other.raw.subset) == steps] if steps.where else [shard]
     judge = Judge(judging, stored(alike, view.stored_schema))
@@ -96,7 +77,7 @@ def edits_of(
     steps: FilterSettings, shard: Shard, original: Documents, text: str, measures: dict[str, Any]
 ) -> tuple[list[Cut], list[Masked]]:
     """What the line rules cut, and what was masked in the rest. `text` is the document as it is now."""
-    measuring, cut, masked = _chosen(steps).measuring, [], []
+    measuring, cut, masked = text_rules(steps).measuring, [], []
     if any(measures[name] for name in measuring.columns if name.startswith("cut_")) and not measures["left_empty"]:
         normal = unicodedata.normalize("NFC", original.texts[0]) if steps.normalize else original.texts[0]
         cut = [Cut(*pair) for pair in cuts(normal, measuring)]

@@ -121,7 +121,7 @@ def _hits(question: _Question, shards: list[Shard], executor: Executor, progress
 
 def _described(patterns: list[Pattern], removed: bool, hits: tuple[Shard, np.ndarray]) -> list[Found]:
     shard, records = hits[0], set(hits[1].tolist())
-    reasons = {record: reason for record, reason in removals(shard) if record in records} if removed else {}
+    reasons = {each.record: each.reason for each in removals(shard) if each.record in records} if removed else {}
     return [
         Found(f"{shard.raw.name}:{record}", excerpt(text, patterns), reasons.get(record))
         for record, text in texts_of(shard, records)

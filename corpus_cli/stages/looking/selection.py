@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,14 @@ if TYPE_CHECKING:
     from corpus_cli.core.query.sql import Expression
     from corpus_cli.stages.dedup.signatures import Signing
 
-BY_HAND = "removed_by_hand"
+USER, BY_HAND = "user", "removed_by_hand"  # The stage and the reason of what `corpus remove` took out.
+
+
+class Removal(NamedTuple):
+    record: int
+    stage: str
+    reason: str
+    value: str = ""  # What a step of the filter found.
 
 
 def shards_of(chain: Chain, subset: str | None) -> list[Shard]:
@@ -52,15 +59,20 @@ def check_measures(shard: Shard) -> None:
         raise changed(shard.root / shard.measures.path, "filter")
 
 
-def removals(shard: Shard) -> Iterator[tuple[int, str]]:
+def _dedup_removals(shard: Shard) -> Iterator[Removal]:
+    for table in (table for table in shard.tables if table.stage != "filter"):
+        for row in rows_of(shard.root, table):
+            yield Removal(record_of(row), table.stage, row.split(b",", 2)[1].decode())
+
+
+def removals(shard: Shard) -> Iterator[Removal]:
     """Each record that is left out, in order, and why. As in the ledger, a stage's reason comes before a user's."""
-    filtered = ((row.record, row.reason) for row in read_tombstones(shard))
-    rows = (row for table in shard.tables if table.stage != "filter" for row in rows_of(shard.root, table))
-    judged = ((record_of(row), row.split(b",", 2)[1].decode()) for row in rows)
+    filtered = (Removal(row.record, "filter", row.reason, row.value) for row in read_tombstones(shard))
     restored = set(shard.restored)
-    by_stages = (pair for pair in heapq.merge(filtered, judged) if pair[0] not in restored)
-    merged = heapq.merge(by_stages, ((record, BY_HAND) for record in shard.removed), key=itemgetter(0))
-    return (next(pairs) for _, pairs in groupby(merged, itemgetter(0)))
+    by_stages = (each for each in heapq.merge(filtered, _dedup_removals(shard)) if each.record not in restored)
+    by_hand = (Removal(record, USER, BY_HAND) for record in shard.removed)
+    merged = heapq.merge(by_stages, by_hand, key=attrgetter("record"))
+    return (next(same) for _, same in groupby(merged, attrgetter("record")))
 
 
 def signing_of(chain: Chain) -> "Signing | None":
@@ -119,8 +131,8 @@ class Selection:
         with evaluator(self.where) if self.where else nullcontext() as condition:
             for table in view.tables(shard, self.schema):
                 records, reasons = table["record"].to_numpy(), {}
-                while following and following[0] <= records[-1]:
-                    reasons[following[0]] = following[1]
+                while following and following.record <= records[-1]:
+                    reasons[following.record] = following.reason
                     following = next(gone, None)
                 table = table.filter(pa.array(np.isin(records, list(reasons)) == self.removed))
                 if self.removed and "reason" in self.schema.names:

@@ -4,9 +4,9 @@ import re
 from itertools import pairwise
 
 from corpus_cli.core.settings import DedupSettings
-from corpus_cli.stages.audit import Place
 from corpus_cli.stages.dedup.shingles import jaccard
 from corpus_cli.stages.diff import Stretch, compare, shorten
+from corpus_cli.stages.looking.names import Place
 from corpus_cli.stages.report.findings import SIMILARITY_BINS, Findings, Pair
 from corpus_cli.stages.report.markup import histogram, legend, note, row, table, text
 from corpus_cli.stages.report.quotes import Quotes

@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import NamedTuple
 
-from corpus_cli.stages.audit import Place
+from corpus_cli.stages.looking.names import Place
 
 EXAMPLES = 3  # On each side of a limit.
 MAX_QUOTED_SHARDS = 6  # Of each subset.

@@ -12,13 +12,13 @@ from corpus_cli.core.manifest import DedupManifest, DownloadManifest
 from corpus_cli.core.shards import current_shards
 from corpus_cli.core.tasks import Executor, Progress, ticker
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.audit import Place
 from corpus_cli.stages.dedup import gather_evidence
 from corpus_cli.stages.dedup.contamination import require_same_sets
 from corpus_cli.stages.dedup.groups import find_groups
 from corpus_cli.stages.dedup.judge_kernels import DUPLICATE, KEPT, MILLION, OTHER, SIMILARITY, STATE
 from corpus_cli.stages.dedup.signatures import PIECE, Corpus, require_right_numbers
 from corpus_cli.stages.dedup.verdicts import judge, read_verdicts
+from corpus_cli.stages.looking.names import Place
 
 THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 SIMILARITY_BINS = 32

@@ -5,7 +5,11 @@ from corpus_cli.stages.report.markup import bar, counted, name, note, row, share
 from corpus_cli.stages.report.tally import BY_HAND, KEPT, Fate, Tally
 
 MAX_REASONS = 50  # More than the rules have. A function may give thousands.
-_LABELS = {Fate("dedup", "duplicate"): "duplicates", Fate("dedup", "repeated_passages"): "mostly repeated passages"}
+_LABELS = {
+    Fate("dedup", "duplicate"): "duplicates",
+    Fate("dedup", "repeated_passages"): "mostly repeated passages",
+    BY_HAND: "removed by hand",
+}
 _MASKED = {"emails": "e-mail addresses masked", "ip_addresses": "IP addresses masked"}
 
 

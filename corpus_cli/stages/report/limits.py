@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from corpus_cli.core.filter_settings import FilterSettings
-from corpus_cli.stages.filter.rules.table import Chosen, Rule, choose
+from corpus_cli.stages.filter.rules.table import Chosen, Rule, language_rule, text_rules
 
 MAX_BINS = 50
 _COUNT_BORDERS = {1, 2, 3, 4, 5, 7} | {step * 10**power for power in range(9) for step in (10, 15, 20, 30, 50, 70)}
@@ -14,11 +14,8 @@ _COUNT_BORDERS = {1, 2, 3, 4, 5, 7} | {step * 10**power for power in range(9) fo
 
 def in_force(steps: FilterSettings) -> Chosen:
     """From a manifest's steps, so no model is loaded and no code of the user's is read."""
-    limits = steps.limits()
-    least = limits.pop("language_score", None)
-    rules, measuring = choose(steps.rules, limits, steps.stop_words or None)
-    first = () if least is None else (Rule("language_score", "language", "language_score", "<", least),)
-    return Chosen((*first, *rules), measuring)
+    rules, measuring = text_rules(steps)
+    return Chosen((*filter(None, [language_rule(steps)]), *rules), measuring)
 
 
 def round_step(least: float) -> float:

@@ -11,9 +11,9 @@ from corpus_cli.core.manifest import DedupManifest
 from corpus_cli.core.settings import PASSAGE_WIDTH
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, ticker
-from corpus_cli.stages.audit import Place
 from corpus_cli.stages.dedup.line_kernels import MAX_LOSS
 from corpus_cli.stages.looking.matching import texts_of
+from corpus_cli.stages.looking.names import Place
 from corpus_cli.stages.report.markup import counted, note, row, size, table, text
 from corpus_cli.stages.report.quotes import MAX_EXCERPT, excerpt
 

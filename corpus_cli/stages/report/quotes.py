@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from corpus_cli.core.manifest import RawShard
 from corpus_cli.core.shards import Shard
 from corpus_cli.core.tasks import Executor, Progress, ticker
-from corpus_cli.stages.audit import Place
+from corpus_cli.stages.looking.names import Place
 
 MAX_EXCERPT = 240  # Characters.
 

@@ -1,12 +1,8 @@
 """Count what became of every document, from the stored measures and the tombstones. No text is read."""
 
-import heapq
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +13,11 @@ from corpus_cli.core.cuts import bytes_cut, check_cuts
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.query import view
 from corpus_cli.core.shards import Shard
-from corpus_cli.core.tables import changed, record_of, rows_of
 from corpus_cli.core.tasks import Executor, Progress, advance, ticker
-from corpus_cli.stages.audit import Place
 from corpus_cli.stages.filter.rules.table import Rule
-from corpus_cli.stages.filter.tombstones import MAX_CELL, read_tombstones
+from corpus_cli.stages.filter.tombstones import MAX_CELL
+from corpus_cli.stages.looking import selection
+from corpus_cli.stages.looking.names import Place
 from corpus_cli.stages.report.examples import EXAMPLES, Example, Examples, from_few_shards, nearest
 from corpus_cli.stages.report.limits import Spread, in_force
 
@@ -35,7 +31,7 @@ class Fate(NamedTuple):
     reason: str
 
 
-KEPT, BY_HAND = Fate("", "kept"), Fate("user", "removed by hand")
+KEPT, BY_HAND = Fate("", "kept"), Fate(selection.USER, selection.BY_HAND)
 
 
 @dataclass
@@ -82,21 +78,6 @@ class Tally:
         return [example.place for side in nearest(self.examples).values() for example in side]
 
 
-def _removals(shard: Shard) -> Iterator[tuple[int, Fate, str]]:
-    """Each record that is left out, in order, with its fate and the value that a filter gives."""
-    restored = set(shard.restored)
-    filtered = ((row.record, Fate("filter", row.reason), row.value) for row in read_tombstones(shard))
-    later = (
-        (record_of(row), Fate(table.stage, row.split(b",", 2)[1].decode()), "")
-        for table in shard.tables
-        if table.stage != "filter"
-        for row in rows_of(shard.root, table)
-    )
-    by_stages = (row for row in heapq.merge(filtered, later) if row[0] not in restored)
-    rows = heapq.merge(by_stages, ((record, BY_HAND, "") for record in sorted(shard.removed)), key=itemgetter(0))
-    return (next(same) for _, same in groupby(rows, itemgetter(0)))
-
-
 def _by_value(column: pa.ChunkedArray, chosen: np.ndarray) -> Counter[str]:
     found = pc.value_counts(pc.utf8_slice_codeunits(column.filter(chosen).drop_null(), 0, MAX_CELL))
     return Counter(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist())))
@@ -122,7 +103,7 @@ def _apply(
 ) -> None:
     """Add to a rule's histogram and examples. A function may give a rule's name as its reason."""
     values, records, [examples] = table[rule.column].to_numpy(), table["record"].to_numpy(), tally.examples
-    refuses = values > rule.limit if rule.drops == ">" else values < rule.limit
+    refuses = rule.refuses(values)
     if rule not in tally.spreads:
         tally.spreads[rule] = Spread.empty(rule, values.dtype.kind != "f")
     tally.spreads[rule].add(rule, values, np.select([passes, has_its_name & refuses], [0, 1], 2))
@@ -138,8 +119,7 @@ def _apply(
 
 def _tally(filters: Filters, shard: Shard) -> Tally:
     assert shard.measures and shard.counts
-    if not shard.measures.is_intact(shard.root):
-        raise changed(shard.root / shard.measures.path, "filter")
+    selection.check_measures(shard)
     check_cuts(shard.root, shard.cuts)
     steps = filters.of(shard.raw.subset)
     rules, measuring = in_force(steps)
@@ -149,18 +129,18 @@ def _tally(filters: Filters, shard: Shard) -> Tally:
     schema = pa.schema([column for column in stored if column.name in names] + [(name, pa.string()) for name in GROUPS])
 
     tally = Tally(Counter(shard.raw.ledger() | shard.counts.ledger()), examples=[{}])
-    removals, [examples], have_limits = _removals(shard), tally.examples, {rule.name for rule in rules}
+    removals, [examples], have_limits = selection.removals(shard), tally.examples, {rule.name for rule in rules}
     following = next(removals, None)
     for table in view.tables(shard.uncut(), schema):
         records, fates, gone = table["record"].to_numpy(), {KEPT: 0}, {}
         last = int(records[-1])
-        while following and following[0] <= last:
-            record, fate, value = following
+        while following and following.record <= last:
+            record, fate = following.record, Fate(following.stage, following.reason)
             gone[record] = fates.setdefault(fate, len(fates))
             if fate.stage == "filter" and fate.reason not in have_limits:
                 first = examples.setdefault((fate.reason, "removed"), [])
                 if len(first) < EXAMPLES:
-                    first.append(Example(0, Place(shard.raw, record), value))
+                    first.append(Example(0, Place(shard.raw, record), following.value))
             following = next(removals, None)
         codes = np.zeros(len(table), np.int64)
         codes[np.searchsorted(records, list(gone))] = list(gone.values())

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from corpus_cli.core.errors import UsageError, suggestion
+from corpus_cli.core.filter_settings import FilterSettings
 
 VERSION = 1  # Of the measures and the edits: raise it when either changes for any text.
 
@@ -20,7 +21,12 @@ class Rule(NamedTuple):
     drops: Literal[">", "<"]
     limit: float
 
+    def refuses(self, values: Any) -> Any:
+        """For each of an array of values, whether the rule removes its document."""
+        return values > self.limit if self.drops == ">" else values < self.limit
 
+
+LANGUAGE_SCORE = "language_score"  # A rule of --language. It is off unless --set gives it a limit.
 RULES = (
     Rule("empty", "gopher", "chars", "<", 1),
     Rule("dup_para_frac", "gopher", "dup_para_frac", ">", 0.3),
@@ -67,6 +73,7 @@ LINE_RULES = {
     "javascript": 1,
     "policy": 1,
 }
+SET_OF_RULE = {rule.name: rule.set for rule in RULES} | dict.fromkeys(LINE_RULES, "c4")
 _SIZED_LINE_RULES = ("too_long_word", "too_few_words")
 MAX_LINE_SETTING = 10**9
 
@@ -110,14 +117,23 @@ def choose(
     return Chosen(rules, Measuring(families, _stop_words(stop_words, families), line_rules))
 
 
+def text_rules(settings: FilterSettings) -> Chosen:
+    limits = {name: limit for name, limit in settings.limits().items() if name != LANGUAGE_SCORE}
+    return choose(settings.rules, limits, settings.stop_words or None)
+
+
+def language_rule(settings: FilterSettings) -> Rule | None:
+    least = settings.limits().get(LANGUAGE_SCORE)
+    return None if least is None else Rule(LANGUAGE_SCORE, "language", "language_score", "<", least)
+
+
 def _check_override(name: str, value: float | None, families: tuple[str, ...]) -> None:
-    owners = {rule.name: rule.set for rule in RULES} | dict.fromkeys(LINE_RULES, "c4")
-    if name not in owners:
+    if name not in SET_OF_RULE:
         by_column = [rule.name for rule in RULES if rule.column == name]
-        fix = f"that column is judged by {' and '.join(by_column)}" if by_column else suggestion(name, owners)
+        fix = f"that column is judged by {' and '.join(by_column)}" if by_column else suggestion(name, SET_OF_RULE)
         raise UsageError(f"there is no rule {name!r}; {fix}")
-    if owners[name] not in families:
-        raise UsageError(f"the rule {name} belongs to a set that is not chosen; add {owners[name]} to --rules")
+    if SET_OF_RULE[name] not in families:
+        raise UsageError(f"the rule {name} belongs to a set that is not chosen; add {SET_OF_RULE[name]} to --rules")
     if value is None:
         return
     if not math.isfinite(value) or value < 0:
