@@ -9,11 +9,14 @@ from corpus_cli.commands import display, summaries
 from corpus_cli.commands.filter import go_on_to_dedup
 from corpus_cli.commands.flags import (
     DATA,
+    TIMEOUT,
     Dir,
     ExecutorName,
     Json,
     LockFile,
+    Patience,
     RayAddress,
+    Timeout,
     Workers,
     executors,
     remembered,
@@ -83,11 +86,9 @@ def download(
     resume_only: Annotated[bool, Option("--resume-only", help="Begin no shard from byte zero.")] = False,
     refresh: Annotated[bool, Option("--refresh", help="Ask the Hub and servers whether the sources changed.")] = False,
     allow_partial: Annotated[bool, Option("--allow-partial", help="Take a partial Parquet conversion.")] = False,
-    patience: Annotated[
-        float | None, Option(help="Seconds to keep trying through an outage.", show_default="600")
-    ] = None,
+    patience: Patience = None,
     retries: Annotated[int | None, Option(help="Give a shard up after so many retries in a row instead.")] = None,
-    timeout: Annotated[float, Option(help="Seconds of silence that count as a stall.")] = Network().timeout,
+    timeout: Timeout = TIMEOUT,
     lock: LockFile = None,
     dir: Dir = DATA,
     workers: Workers = None,

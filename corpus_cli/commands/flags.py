@@ -10,7 +10,7 @@ from typer import Option
 from corpus_cli.commands import display
 from corpus_cli.commands.slurm_flags import NO_SLURM, SlurmFlags
 from corpus_cli.core.errors import as_flag
-from corpus_cli.core.settings import Settings, require, require_choice
+from corpus_cli.core.settings import Network, Settings, require, require_choice
 
 if TYPE_CHECKING:
     from corpus_cli.core.tasks import Executor
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound=Settings)
 DATA = Path("data")
+TIMEOUT = Network().timeout
 
 Dir = Annotated[Path, Option("--dir", envvar="CORPUS_DIR", help="The workspace.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON summary on stdout.")]
@@ -28,6 +29,8 @@ ExecutorName = Annotated[
 RayAddress = Annotated[str | None, Option(help="The Ray cluster.", show_default="the one running here")]
 SubsetName = Annotated[str | None, Option("--subset", help="Only this subset.")]
 LockFile = Annotated[Path | None, Option("--lock", help="Fail on any difference from this lock.")]
+Patience = Annotated[float | None, Option(help="Seconds to keep trying through an outage.", show_default="600")]
+Timeout = Annotated[float, Option(help="Seconds of silence that count as a stall.")]
 
 
 def setting(kind: type[Settings], name: str, text: str) -> Any:

@@ -25,11 +25,15 @@ EXAMPLES = {
     "restore": ["part-0.jsonl.zst:826"],
     "remove": ["part-0.jsonl.zst:826", "- < takedown.txt"],
 }
-_SIZES = ("memory", "max_record_size", "slurm_memory")
-_VALUES = {"dir": "FOLDER", "cache_dir": "FOLDER", "lock": "FILE", "patience": "SECONDS", "timeout": "SECONDS"}
-_VALUES |= {"where": "SQL", "by": "SQL", "out": "PATH", "num_perm": "N", "sample": "N", "limit": "N"} | dict.fromkeys(
-    _SIZES, "SIZE"
-)
+_VALUES = {
+    **dict.fromkeys(("dir", "cache_dir"), "FOLDER"),
+    **dict.fromkeys(("memory", "max_record_size", "slurm_memory"), "SIZE"),
+    **dict.fromkeys(("patience", "timeout"), "SECONDS"),
+    **dict.fromkeys(("where", "by"), "SQL"),
+    **dict.fromkeys(("num_perm", "sample", "limit"), "N"),
+    "lock": "FILE",
+    "out": "PATH",
+}
 
 
 def _value(flag: Any) -> str:

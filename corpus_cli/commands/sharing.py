@@ -5,20 +5,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 from corpus_cli.commands import display
-from corpus_cli.commands.flags import DATA, Dir, Json, LockFile, Workers
+from corpus_cli.commands.flags import DATA, TIMEOUT, Dir, Json, LockFile, Patience, Timeout, Workers
 from corpus_cli.core.net.urls import public
 from corpus_cli.core.settings import Network, format_size
 from corpus_cli.core.workspace import Workspace
 
-Patience = Annotated[float | None, Option(help="Seconds to keep trying through an outage.", show_default="600")]
-Timeout = Annotated[float, Option(help="Seconds of silence that count as a stall.")]
 _PLACES = "s3://BUCKET/PATH, gs://BUCKET/PATH, hf://datasets/ORG/NAME or file:///PATH"
 
 
 def push(
     url: Annotated[str, Argument(help=f"{_PLACES}.")],
     patience: Patience = None,
-    timeout: Timeout = Network().timeout,
+    timeout: Timeout = TIMEOUT,
     lock: LockFile = None,
     dir: Dir = DATA,
     workers: Workers = None,
@@ -41,7 +39,7 @@ def pull(
     url: Annotated[str, Argument(help=f"{_PLACES}, or https://HOST/PATH.")],
     replace: Annotated[bool, Option("--replace", help="Take the place of another pulled data set in --dir.")] = False,
     patience: Patience = None,
-    timeout: Timeout = Network().timeout,
+    timeout: Timeout = TIMEOUT,
     lock: LockFile = None,
     dir: Dir = DATA,
     workers: Workers = None,

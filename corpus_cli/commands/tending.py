@@ -1,4 +1,4 @@
-"""The commands that look into a workspace and look after it."""
+"""The commands that look after a workspace, and the report."""
 
 import sys
 from pathlib import Path
