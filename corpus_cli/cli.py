@@ -18,15 +18,6 @@ from corpus_cli.commands.slurm_flags import with_slurm_flags
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import DISK_FULL
 
-app = typer.Typer(
-    cls=Commands,
-    help="From a list of URLs to token shards: download, filter, dedup, tokenize. Run a command again to go on.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
 
 def _guarded(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function)
@@ -62,9 +53,6 @@ _PANELS: dict[str, list[Any]] = {
     "Hand it on": [sharing.push, sharing.pull],
     "Overrule it": [overriding.restore, overriding.remove],
 }
-for panel, commands in _PANELS.items():
-    for command in commands:
-        app.command(cls=Command, rich_help_panel=panel)(_guarded(with_slurm_flags(command)))
 
 
 def _show_version(is_asked: bool) -> None:
@@ -73,7 +61,6 @@ def _show_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
@@ -82,12 +69,30 @@ def _options(
     pass
 
 
+def make_app(wanted: str = "") -> typer.Typer:
+    """With the name of a command, it has that one alone: typer takes some milliseconds to read the flags of each."""
+    app = typer.Typer(
+        cls=Commands,
+        callback=_options,
+        help="From a list of URLs to token shards: download, filter, dedup, tokenize. Run a command again to go on.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    every = [(panel, command) for panel, commands in _PANELS.items() for command in commands]
+    named = [(panel, command) for panel, command in every if command.__name__ == wanted]
+    for panel, command in named or every:
+        app.command(cls=Command, rich_help_panel=panel)(_guarded(with_slurm_flags(command)))
+    return app
+
+
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, whose threads spin at start-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's notice stops as cleanly as Ctrl-C.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(200_000)  # Imports make many objects and no garbage.
     try:
-        app(prog_name="corpus")
+        make_app(*sys.argv[1:2])(prog_name="corpus")
     finally:
         gc.freeze()  # Nor is there any to look for on the way out.

@@ -12,14 +12,15 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from corpus_cli.cli import app
+from corpus_cli.cli import make_app
 from corpus_cli.commands import display
 from corpus_cli.core.settings import parse_size
 from corpus_cli.core.tasks import Step
 from tests.support import CORPUS, prose, stored_documents, write_shards
 
 TEXTS = prose(1, 30)
-COMMANDS = get_command(app).commands
+APP = make_app()
+COMMANDS = get_command(APP).commands
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +30,7 @@ def one_core(monkeypatch):
 
 
 def run(line, status=0):
-    done = CliRunner().invoke(app, line.split() if isinstance(line, str) else line, catch_exceptions=False)
+    done = CliRunner().invoke(APP, line.split() if isinstance(line, str) else line, catch_exceptions=False)
     assert done.exit_code == status, done.output
     return done
 

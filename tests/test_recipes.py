@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
-from corpus_cli.cli import app
+from corpus_cli.cli import make_app
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.net.lists import read_entries
 from corpus_cli.core.settings import DedupSettings, DownloadSettings, Network, ReadSettings, TokenizeSettings
@@ -99,7 +99,8 @@ def test_every_key_reaches_its_setting_and_paths_lead_from_the_recipe(tmp_path, 
 def test_keys_match_the_flags(stage):
     of_one_run = {"dir", "json", "workers", "executor", "ray-address", "lock", "dry-run", "no-decontaminate"}
     of_one_run |= {"subset", "clear"}  # A recipe has a table for each subset.
-    flags = {option.opts[0].removeprefix("--") for option in get_command(app).commands[stage].params} - of_one_run
+    options = get_command(make_app(stage)).commands[stage].params
+    flags = {option.opts[0].removeprefix("--") for option in options} - of_one_run
     flags = {flag for flag in flags if not flag.startswith("slurm-")}
     table = FULL.partition(f"[{stage}]\n")[2].partition("\n[")[0]
     assert {key.replace("_", "-") for key in re.findall(r"^(\S+) =", table, re.MULTILINE)} == flags
