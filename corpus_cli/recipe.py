@@ -26,6 +26,7 @@ from corpus_cli.core.settings import (
     require,
 )
 from corpus_cli.core.vocabulary import absolute
+from corpus_cli.stages.filter.rules.table import LANGUAGE_SCORE, LINE_RULES, RULES
 from corpus_cli.stages.runners import Recipe
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -90,6 +91,16 @@ def _download(name: str, values: dict[str, Any], folder: Path) -> DownloadSettin
     )
 
 
+def _limit(rule: str, given: object) -> object:
+    """In a table of `set`, false turns a rule off, and true turns it on with its usual limit."""
+    if given is not True:
+        return "off" if given is False else given
+    require(rule != LANGUAGE_SCORE, f"the rule {rule} has no usual limit; give it a number from 0 to 1")
+    usual = {each.name: each.limit for each in RULES} | LINE_RULES
+    require(rule in usual, f"there is no rule {rule!r}; {suggestion(rule, usual)}")
+    return usual[rule]
+
+
 def _filter(name: str, table: object, folder: Path) -> FilterSettings:
     """`set` and `classifier` may be tables, and lists of words may be written as the flags take them."""
     for key, value in table.items() if isinstance(table, dict) and name == "filter" else ():
@@ -97,9 +108,10 @@ def _filter(name: str, table: object, folder: Path) -> FilterSettings:
         require(not is_subset, f"[filter] has no key {key!r}; a subset's own steps go under [subsets.{key}.filter]")
     values = _table(name, table, _KEYS["filter"])
     for key, value in values.items():
-        if key in ("set", "classifier") and isinstance(value, dict):
-            words = {left: ("off", 1)[right] if isinstance(right, bool) else right for left, right in value.items()}
-            values[key] = [f"{left}={right}" for left, right in words.items()]
+        if key == "set" and isinstance(value, dict):
+            values[key] = [f"{rule}={_limit(rule, limit)}" for rule, limit in value.items()]
+        elif key == "classifier" and isinstance(value, dict):
+            values[key] = [f"{column}={model}" for column, model in value.items()]
         elif key in ("language", "rules", "stop_words") and isinstance(value, str):
             values[key] = [value]
     settings = _convert(name, values, FilterSettings)

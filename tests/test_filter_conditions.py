@@ -109,6 +109,17 @@ def test_a_recipe_and_the_api_take_lists_as_the_flags_do(tmp_path):
             FilterSettings(**wrong)
 
 
+def test_true_in_a_recipe_turns_a_rule_on_with_its_usual_limit(tmp_path):
+    steps = 'rules = "fineweb"\nset = { curly_bracket = true, too_long_word = true, gopher_short_doc = true }'
+    (recipe := tmp_path / "recipe.toml").write_text(f'download.sources = "a.jsonl"\n[filter]\n{steps}')
+    limits = read_recipe(recipe).filter.common.limits()
+    assert limits == {"curly_bracket": 0, "too_long_word": 1000, "gopher_short_doc": 50}
+    for name, words in (("language_score", "give it a number"), ("curly_braket", "did you mean 'curly_bracket'")):
+        recipe.write_text(f'download.sources = "a.jsonl"\n[filter]\nlanguage = "en"\nset.{name} = true')
+        with pytest.raises(CorpusError, match=words):
+            read_recipe(recipe)
+
+
 def test_any_values_fit_the_type_that_they_share():
     generator = random.Random(0)
 
