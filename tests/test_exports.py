@@ -25,6 +25,8 @@ from corpus_cli.executors import Processes
 from corpus_cli.stages.build import Recipe, build
 from corpus_cli.stages.download import download
 from corpus_cli.stages.export import export
+from corpus_cli.stages.overriding import remove
+from corpus_cli.stages.tokenize import tokenize
 from tests.support import corpus, prepare, prose, stored_documents, write_shards
 
 TEXTS = [*prose(1, 39), 'naïve 潮水 "quoted"\n\u2028two lines']
@@ -185,6 +187,23 @@ def test_an_export_never_overwrites_a_source(tmp_path):
     workspace = fetched(tmp_path, [*write_shards(tmp_path, [TEXTS]), source])
     with pytest.raises(CorpusError, match="own sources"):
         export(workspace, "parquet", tmp_path / "out")
+    download(workspace, DownloadSettings(write_records(tmp_path, [RECORDS[:1]] * 2), dedup=False, subset="other"))
+    with pytest.raises(CorpusError, match="own sources"):
+        export(workspace, "parquet", tmp_path / "out", subset="other")
+
+
+@pytest.mark.parametrize("format", ["parquet", "nanogpt"])
+def test_a_subset_that_now_keeps_nothing_does_not_pass_with_its_last_export(tmp_path, format):
+    first, second = write_records(tmp_path, [RECORDS[:3], RECORDS[3:4]])
+    workspace, out = fetched(tmp_path, [first]), tmp_path / "out"
+    download(workspace, DownloadSettings((second,), dedup=False, subset="gone"))
+    tokenize(workspace, TokenizeSettings("bytes"))
+    export(workspace, format, out)
+    remove(workspace, "in-1.jsonl:1")
+    tokenize(workspace, TokenizeSettings("bytes"))
+    with pytest.raises(CorpusError, match="would pass for part of this export"):
+        export(workspace, format, out)
+    assert {path.parent.name for path in export(workspace, format, tmp_path / "new")} == {"default"}
 
 
 @pytest.fixture(scope="module")

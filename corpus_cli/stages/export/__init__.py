@@ -12,7 +12,7 @@ from corpus_cli.core.settings import require, require_choice
 from corpus_cli.core.shards import Shard, current_shards
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.stages.export.folder import claimed
+from corpus_cli.stages.export.folder import claimed, refuse_strays
 from corpus_cli.stages.export.records import measure_schema
 from corpus_cli.stages.looking.selection import with_measures
 
@@ -61,11 +61,18 @@ def _check_masks(manifest: TokenizeManifest, subsets: list[str], format: str) ->
 
 
 def _export_records(
-    shards: list[Shard], format: str, out: Path, measures: bool, executor: Executor, progress: Progress
+    shards: list[Shard],
+    sources: set[str],
+    format: str,
+    out: Path,
+    measures: bool,
+    executor: Executor,
+    progress: Progress,
 ) -> list[Path]:
+    """`sources` are the real paths of the workspace's sources, of any subset."""
     digits = max(5, len(str(len(shards))))
     paths = [out / f"part-{index:0{digits}}{SUFFIXES[format]}" for index in range(len(shards))]
-    if {os.path.realpath(shard.raw.source) for shard in shards} & set(map(str, paths)):
+    if not sources.isdisjoint(map(str, paths)):
         raise CorpusError(f"{out} holds this workspace's own sources", "choose another --out")
     schema = measure_schema(shards, progress) if measures else None
     with claimed(out, paths, progress):
@@ -83,10 +90,7 @@ def _folders(out: Path, subsets: list[str], suffix: str) -> dict[str, Path]:
     folders = {name: out / name if len(subsets) > 1 else out for name in subsets}
     is_by_subset = len(subsets) > 1 or any((out / subsets[0]).glob(f"*{suffix}"))  # Now, or in an earlier export.
     found = [*out.glob(f"*{suffix}"), *out.glob(f"*/*{suffix}")] if is_by_subset else []
-    if strays := sorted(str(path.relative_to(out)) for path in found if path.parent not in folders.values()):
-        raise CorpusError(
-            f"{out} holds {some(strays)}, which would pass for part of this export", "use an empty folder"
-        )
+    refuse_strays(out, (path for path in found if path.parent not in folders.values()))
     return folders
 
 
@@ -131,13 +135,16 @@ def export(
         shards = with_measures(
             workspace, [shard for shard in shards if shard.raw.subset in subsets], executor, progress
         )
-    for name, folder in _folders(user_path(out).resolve(), subsets, SUFFIXES[format]).items():
+    out, sources = user_path(out).resolve(), {os.path.realpath(shard.source) for shard in download.shards}
+    for name, folder in _folders(out, subsets, SUFFIXES[format]).items():
         if tokens:
             its = replace(tokens, shards=[shard for shard in tokens.shards if shard.subset == name])
             written[name] = _export_ids(workspace, its, format, folder, progress)
         else:
             own = [shard for shard in shards if shard.raw.subset == name]
-            written[name] = _export_records(own, format, folder, measures, executor, progress)
+            written[name] = _export_records(own, sources, format, folder, measures, executor, progress)
+        if not written[name] and len(subsets) > 1:  # Its last export would stay, among the new files of the others.
+            refuse_strays(out, folder.glob(f"*{SUFFIXES[format]}"))
     if not any(written.values()):
         what = "no document was kept" + " for training" * bool(tokens)
         raise CorpusError(f"{what}, so there is nothing to export", "see `corpus status`")

@@ -1,7 +1,7 @@
 """An export's folder, which one export at a time has to itself."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -9,6 +9,12 @@ from corpus_cli.core.errors import CorpusError, some
 from corpus_cli.core.files import locked
 from corpus_cli.core.scratch import clear_leftovers
 from corpus_cli.core.tasks import Progress
+
+
+def refuse_strays(out: Path, strays: Iterable[Path]) -> None:
+    """Files of an earlier, other export would be read along with this one."""
+    if names := sorted(str(path.relative_to(out)) for path in strays):
+        raise CorpusError(f"{out} holds {some(names)}, which would pass for part of this export", "use an empty folder")
 
 
 @contextmanager
@@ -37,11 +43,7 @@ def claimed(out: Path, paths: list[Path], progress: Progress) -> Iterator[None]:
     """Be the only export in the folder, and clear what a killed one left. `paths` are to be written, and end alike."""
     with _turn(out, progress):
         pattern = "*" + "".join(paths[0].suffixes)
-        # Files of an earlier, other export would be read along with this one.
-        if others := sorted(path.name for path in set(out.glob(pattern)) - set(paths)):
-            raise CorpusError(
-                f"{out} holds {some(others)}, which would pass for part of this export; use an empty folder"
-            )
+        refuse_strays(out, set(out.glob(pattern)) - set(paths))
         clear_leftovers(out)
         try:
             yield
