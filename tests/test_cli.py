@@ -137,6 +137,7 @@ def test_the_workspace_comes_from_the_flag_or_else_the_environment(monkeypatch):
         ("dedup --threshold nan", 2, "--threshold"),
         ("dedup --bands 7", 2, "must divide"),
         ("dedup --memory 2", 2, "give it a unit"),
+        pytest.param(f"dedup --memory {'9' * 400}", 2, "not a size", id="huge size"),
         ("build", 2, "give a recipe"),
         ("build absent.toml", 2, "no recipe at absent.toml"),
         ("build --lock absent.lock", 1, "no lock at absent.lock"),
@@ -194,6 +195,16 @@ def test_the_time_left_forgets_the_rush_through_what_was_done_before(monkeypatch
         for now in range(11):
             progress(Step("download", (900 + now) * bool(now) << 20, 1000 << 20))
     assert capsys.readouterr().err.splitlines()[0] == "download: 910.0 MiB of 1000.0 MiB, 1.0 MiB/s, 0:01:30 left"
+
+
+def test_json_names_a_folder_that_is_not_utf8():
+    name = os.fsdecode(b"caf\xe9")
+    assert name in summary(f"status --dir {name}", 1)["error"]
+
+
+def test_the_command_that_pin_suggests_can_be_pasted(built):
+    suggested = run(["pin", "my data; v2.lock"]).stdout.split("`")[1]
+    assert shlex.split(suggested) == ["corpus", "build", "--lock", "my data; v2.lock"]
 
 
 def test_names_cannot_steer_the_terminal():

@@ -1,5 +1,6 @@
 """What the commands print. Progress goes to stderr and results to stdout. Users' text stays text."""
 
+import json
 import re
 import sys
 import time
@@ -34,9 +35,16 @@ def reserve_stdout() -> None:
     _results, sys.stdout = sys.stdout, sys.stderr
 
 
+def _as_json(summary: Any) -> str:
+    try:
+        return msgspec.json.encode(summary).decode()
+    except UnicodeEncodeError:  # A file's name that is not UTF-8. Its escapes give Python the same name back.
+        return json.dumps(msgspec.to_builtins(summary))
+
+
 def result(as_json: bool, summary: Any, text: str) -> None:
     if as_json:
-        text = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(summary).decode())
+        text = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", _as_json(summary))
     print(plain(text), file=_results or sys.stdout, flush=True)
 
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from corpus_cli.commands import display, summaries
 from corpus_cli.commands.flags import DATA, Dir, Json, LockFile, Workers
+from corpus_cli.core.errors import as_flag
 from corpus_cli.core.settings import format_size
 from corpus_cli.core.workspace import Workspace
 
@@ -40,7 +41,8 @@ def pin(file: Annotated[Path, Argument(help="The lock to write.")], dir: Dir = D
     from corpus_cli.stages.verify import pin
 
     lock = pin(Workspace(dir), file, display.tell)
-    text = f"Pinned {lock.manifests['tokenize'][:16]} in {file}. Rebuild it with `corpus build --lock {file}`."
+    rebuild = f"corpus build {as_flag('lock', str(file))}"
+    text = f"Pinned {lock.manifests['tokenize'][:16]} in {file}. Rebuild it with `{rebuild}`."
     display.result(as_json, {"file": str(file), "manifests": lock.manifests}, text)
 
 

@@ -20,7 +20,7 @@ ENGINES = ("auto", "tokenizers", "gigatoken")
 
 def parse_size(size: str | int) -> int:
     """Bytes, from a number or from text such as 512MiB or 50GB. A bare K, M, G or T is a power of 1024."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?b|i)?|b)?", str(size).strip().lower())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?) *(?:([kmgt])(i?b|i)?|b)?", str(size).strip().lower())
     if not match:
         raise UsageError(f"{size!r} is not a size; write it like 512MiB, 50GB or a number of bytes")
     number, prefix, suffix = match.groups()
