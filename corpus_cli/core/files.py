@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -110,6 +111,23 @@ def link(target: Path, destination: Path) -> None:
             scratch.symlink_to(target.resolve())
 
 
+class SeekableReader(io.RawIOBase):
+    """A file of known size that can seek. A subclass reads at `_position`, and moves it on."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+
 def read_range(file: BinaryIO, start: int, length: int) -> Iterator[bytes]:
     """Up to `length` bytes from `start`, in chunks."""
     file.seek(start)
@@ -133,6 +151,13 @@ def sha256_of(path: Path) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except FileNotFoundError:
         return None
+
+
+def has_git_oid(path: Path, oid: str) -> bool:
+    """Whether git names this file's content so, in a repository of either SHA-1 or SHA-256."""
+    name, header = "sha1" if len(oid) == 40 else "sha256", b"blob %d\0" % path.stat().st_size
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(name, header, usedforsecurity=False)).hexdigest() == oid
 
 
 def fingerprint(*values: Any) -> str:

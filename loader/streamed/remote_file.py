@@ -1,13 +1,12 @@
 """A large remote file that is read while it arrives, with no copy on disk."""
 
 import hashlib
-import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import write_bytes
+from corpus_cli.core.files import SeekableReader, write_bytes
 from corpus_cli.core.net.ranges import RangeReader, check_pin, open_range
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.retry import retry
@@ -30,15 +29,15 @@ def serves_ranges(file: SourceFile, network: Network) -> bool:
         raise error.about(file.source) from None
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(SeekableReader):
     """While it is read in order, a few pieces are fetched ahead. Read so from its start, its hash is checked too.
 
     A wrong hash is written to `verdict`, as a reader that starts further on would not find it again.
     """
 
     def __init__(self, file: SourceFile, network: Network, received: Callable[[int], None], verdict: Path) -> None:
+        super().__init__(file.size or 0)
         self._file, self._network, self._received, self._verdict = file, network, received, verdict
-        self._size, self._position = file.size or 0, 0
         self._ranges, self._is_ahead = RangeReader(file, network, received), False
         self._head, self._piece, self._start = b"", b"", 0  # Finding the format goes back to the head many times.
         self._digest, self._hashed = hashlib.sha256(), 0
@@ -51,16 +50,6 @@ class RemoteFile(io.RawIOBase):
             f"check the file and its hash, delete {self._verdict.parent}, and resume from before this file",
             file=self._file.source,
         )
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:

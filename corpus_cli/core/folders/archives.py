@@ -1,5 +1,6 @@
 """The files of a zip or a tar, in the order of their paths. Nothing is written under a member's name."""
 
+import errno
 import io
 import lzma
 import shutil
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import CHUNK
+from corpus_cli.core.files import CHUNK, SeekableReader
 from corpus_cli.core.folders import contents, rules
 from corpus_cli.core.folders.rules import LeaveOut
 from corpus_cli.core.folders.webdataset import is_webdataset, tar_members
@@ -56,21 +57,12 @@ class _Member(NamedTuple):
     place: Any  # An offset in a tar, or a zip's own record.
 
 
-class _Window(io.RawIOBase):
+class _Window(SeekableReader):
     """Some bytes of a file, as a file."""
 
     def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._position = file, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
+        super().__init__(size)
+        self._file, self._start = file, start
 
     def readinto(self, buffer: Any) -> int:
         self._file.seek(self._start + self._position)
@@ -137,7 +129,10 @@ class _Zip(_Archive):
         try:
             yield
         except (*_ZIP_FAULTS, OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno not in (None, 22):  # bz2 and a bad offset raise it too.
+            if isinstance(error, OSError) and error.errno not in (
+                None,
+                errno.EINVAL,
+            ):  # bz2 and a bad offset raise it too.
                 raise
             raise self._request.damaged(f"{place}{error}") from None
 

@@ -37,6 +37,11 @@ class Choice(NamedTuple):
     is_many: bool  # Whether small files are packed. Their content is then checked only when a pack is written.
 
 
+def normal_glob(pattern: str) -> str:
+    """fsspec takes `**` only as a whole part of a path, so `a**` becomes `a*`, and `**.py` becomes `**/*.py`."""
+    return re.sub(r"\*\*(?=[^/])", "**/*", re.sub(r"(?<=[^/])\*\*", "*", pattern))
+
+
 @lru_cache
 def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
     """As in .gitignore: a pattern without a slash fits a name at any depth, and a folder stands for all in it."""
@@ -46,7 +51,7 @@ def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
 
     globs = []
     for pattern in patterns:
-        pattern = re.sub(r"\*\*(?=[^/])", "**/*", re.sub(r"(?<=[^/])\*\*", "*", pattern.rstrip("/")))
+        pattern = normal_glob(pattern.rstrip("/"))
         pattern = pattern.removeprefix("./").lstrip("/") if "/" in pattern else f"**/{pattern}"
         globs += [pattern, f"{pattern}/**"]
     return re.compile("|".join(map(glob_translate, globs))).match

@@ -1,6 +1,5 @@
 """Fetch one remote file, resumably. It ends in the right bytes or in an error."""
 
-import hashlib
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -10,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from corpus_cli.core.errors import CorpusError, Flag
-from corpus_cli.core.files import CHUNK, sha256_of
+from corpus_cli.core.files import CHUNK, has_git_oid, sha256_of
 from corpus_cli.core.net.partial import Partial
 from corpus_cli.core.net.ranges import check_pin, open_range
 from corpus_cli.core.net.remote import Reply, SourceFile
@@ -37,7 +36,8 @@ def receipt_path(destination: Path) -> Path:
 
 def held(file: SourceFile, destination: Path) -> Receipt | None:
     """The receipt of an intact, finished copy that is still the version wanted."""
-    receipt = read_receipt(receipt_path(destination), Receipt, vouched=lambda old: old.version == 1)  # By its file.
+    # Version 1 has no checksum, and needs none: the file is hashed against it below.
+    receipt = read_receipt(receipt_path(destination), Receipt, vouched=lambda old: old.version == 1)
     if not receipt:
         return None
     is_wanted = file.sha256 in (None, receipt.sha256) and file.validator in (None, receipt.validator)
@@ -78,7 +78,7 @@ class _Transfer:
         self.resume_only, self.received = resume_only, received
         self.hash_is_known = bool(file.sha256 or file.git_oid)
         self.unproven_ends: set[bytes] = set()
-        self.least_size = max(partial.size, 1)  # What the server has shown the file to hold.
+        self.min_size = max(partial.size, 1)  # What the server has shown the file to hold.
         self.discarded = 0  # By the first restart alone, so that endless restarts do not pass for progress.
         self.had_wrong_hash = False
 
@@ -130,7 +130,7 @@ class _Transfer:
         validator = None if self.hash_is_known else partial.validator
         with open_range(self.file, self.network, partial.size, validator=validator) as reply:
             check_pin(self.file, reply)
-            self.least_size = reply.total or max(self.least_size, partial.size)
+            self.min_size = reply.total or max(self.min_size, partial.size)
             if partial.size and not self._continues(reply):
                 self._check_replacement(reply)
                 self._restart()
@@ -149,7 +149,7 @@ class _Transfer:
         if partial.expected_size is None and reply.start == 0:
             # A body with no length may have been cut. A known hash proves its end; so does asking for more, or,
             # where the server ignores ranges, getting the same bytes twice.
-            is_repeat = partial.size >= self.least_size and partial.digest.digest() in self.unproven_ends
+            is_repeat = partial.size >= self.min_size and partial.digest.digest() in self.unproven_ends
             if is_repeat or (self.hash_is_known and self._hash_matches()):
                 return
             self.unproven_ends.add(partial.digest.digest())
@@ -157,10 +157,7 @@ class _Transfer:
 
     def _hash_matches(self) -> bool:
         if self.file.git_oid and not self.file.sha256:
-            with self.partial.path.open("rb") as stream:
-                name = "sha1" if len(self.file.git_oid) == 40 else "sha256"
-                blob = hashlib.file_digest(stream, lambda: hashlib.new(name, b"blob %d\0" % self.partial.size))
-            return blob.hexdigest() == self.file.git_oid
+            return has_git_oid(self.partial.path, self.file.git_oid)
         return self.file.sha256 in (None, self.partial.digest.hexdigest())
 
     def _verify(self) -> None:

@@ -1,6 +1,5 @@
 """Any byte range of any remote file."""
 
-import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from threading import Event
 from msgspec.structs import replace
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import SeekableReader
 from corpus_cli.core.net import http, hub, stores
 from corpus_cli.core.net.remote import Reply, SourceFile
 from corpus_cli.core.net.retry import FEW_TRIES, Transient, retry
@@ -18,7 +18,7 @@ from corpus_cli.core.net.urls import STORES, scheme_of
 from corpus_cli.core.settings import Network
 from corpus_cli.core.tasks import advance, stopping
 
-AHEAD = 4
+MAX_AHEAD = 4  # Ranges in flight before they are read.
 
 
 class Changed(CorpusError):
@@ -69,32 +69,22 @@ def describe_all(files: Iterable[SourceFile], network: Network, threads: int) ->
             stop.set()
 
 
-class RangeReader(io.RawIOBase):
+class RangeReader(SeekableReader):
     """A remote file of known size that can seek. Each read fetches what it asks for and no more."""
 
     def __init__(self, file: SourceFile, network: Network, fetched: Callable[[int], None]) -> None:
         assert file.size is not None
+        super().__init__(file.size)
         self._file, self._network, self._fetched = file, network, fetched
-        self._size, self._position = file.size, 0
         self._expected: Iterator[tuple[int, int]] = iter(())
         self._coming: dict[tuple[int, int], Future[bytes]] = {}
-        self._pool = ThreadPoolExecutor(AHEAD, "corpus-ranges")
+        self._pool = ThreadPoolExecutor(MAX_AHEAD, "corpus-ranges")
         self._closing = Event()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def read(self, size: int = -1) -> bytes:
         start = self._position
         stop = self._size if size < 0 else min(start + size, self._size)
-        while len(self._coming) < AHEAD and (span := next(self._expected, None)):
+        while len(self._coming) < MAX_AHEAD and (span := next(self._expected, None)):
             self._coming[span] = self._pool.submit(copy_context().run, partial(self._fetch_ahead, *span))
         coming = self._coming.pop((start, stop), None)
         while coming and not wait([coming], 0.1).done:

@@ -9,6 +9,7 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from corpus_cli.core.errors import CorpusError, some, suggestion
+from corpus_cli.core.folders.rules import normal_glob
 from corpus_cli.core.text.detect import is_bystander
 
 _KEYWORDS = {
@@ -32,7 +33,7 @@ class NotUploaded(CorpusError):
 
 def glob_matcher(pattern: str) -> Callable[[str], object]:
     """`*` stays within a folder; `**` crosses any number."""
-    return re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", re.sub(r"(?<=[^/])\*\*", "*", pattern)))).match
+    return re.compile(glob_translate(normal_glob(pattern))).match
 
 
 def choose_config(card: dict[str, Any], name: str | None) -> dict[str, Any]:

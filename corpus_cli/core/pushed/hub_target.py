@@ -1,6 +1,5 @@
 """A data set on the Hub as the target of a push. huggingface_hub uploads, and our own listing confirms."""
 
-import hashlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import sha256_of
+from corpus_cli.core.files import has_git_oid, sha256_of
 from corpus_cli.core.net import http, hub
 from corpus_cli.core.net.hub_repo import Repo, require_online
 from corpus_cli.core.net.refusals import Refused, causes, hub_reason, obstacle
@@ -72,10 +71,7 @@ class HubTarget:
             return None
         if entry.sha256:
             return entry.sha256 == sha256_of(upload.file)
-        name, size = "sha1" if len(entry.git_oid or "") == 40 else "sha256", upload.file.stat().st_size
-        with upload.file.open("rb") as stream:
-            blob = hashlib.file_digest(stream, lambda: hashlib.new(name, b"blob %d\0" % size))
-        return blob.hexdigest() == entry.git_oid
+        return has_git_oid(upload.file, entry.git_oid or "")
 
     def _commit(self, operations: Callable[[], list[Any]], message: str) -> None:
         """The library uses an operation up, so each try makes its own."""

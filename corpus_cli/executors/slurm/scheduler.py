@@ -14,7 +14,7 @@ from corpus_cli.core.errors import CorpusError, Flag, UsageError, suggestion
 from corpus_cli.core.settings import require
 
 TIMEOUT = 300  # Seconds for one command.
-_ENDED = [
+_ENDED_STATES = [
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -29,7 +29,7 @@ _ENDED = [
 ]
 # Reasons for which a job would wait in the queue for ever.
 _HOPELESS = re.compile(r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|NeverSatisfied|PerJob|requeued.held")
-_OURS = [
+_RESERVED_OPTIONS = [
     "array",
     "clusters",
     "error",
@@ -45,11 +45,8 @@ _OURS = [
     "wrap",
 ]
 _FLAGS = {"partition": "partition", "time": "time", "mem": "memory", "account": "account", "cpus-per-task": "cpus"}
-_VARIABLES = {
-    "time": "TIMELIMIT",
-    "mem": "MEM_PER_NODE",
-    "array": "ARRAY_INX",
-}  # The others are named as the option is.
+# The SBATCH_ variables that are not named as their options are.
+_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX"}
 
 
 class State(NamedTuple):
@@ -59,7 +56,7 @@ class State(NamedTuple):
 
     @property
     def has_ended(self) -> bool:
-        return self.name in _ENDED
+        return self.name in _ENDED_STATES
 
     @property
     def is_hopeless(self) -> bool:
@@ -84,7 +81,7 @@ def sbatch_options(
         form = f" takes a long option of sbatch, such as qos=high or exclusive, not {option!r}"
         require(re.fullmatch(r"[a-z][a-z-]+", name), (Flag("slurm_option"), form))
         require(name not in _FLAGS, (f"give {name} as ", Flag(f"slurm_{_FLAGS.get(name)}")))
-        require(name not in _OURS, ("corpus sets ", name, " itself; leave out that ", Flag("slurm_option")))
+        require(name not in _RESERVED_OPTIONS, ("corpus sets ", name, " itself; leave out that ", Flag("slurm_option")))
         options[name] = value if has_value else True
     for name, value in options.items():
         require(str(value).isprintable(), f"Slurm's {name} must be one line of text, not {value!r}")
@@ -159,7 +156,10 @@ def submit(folder: Path, name: str, cpus: int, options: dict[str, Any], main: Ca
         additional_parameters=options | {"no-requeue": True},
     )
     try:
-        with _own_environment([*_OURS, *options]), redirect_stderr(io.StringIO()):  # It prints what it raises.
+        with (
+            _own_environment([*_RESERVED_OPTIONS, *options]),
+            redirect_stderr(io.StringIO()),
+        ):  # It prints what it raises.
             return executor.submit(main, *values)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
         said = " ".join(str(error).replace("sbatch: error: ", "").split())[:500]
