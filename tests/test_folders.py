@@ -375,3 +375,8 @@ def test_a_state_from_before_the_rules_goes_on_with_its_own_files(tmp_path):
         state = batches.state_dict()
         assert texts_in(batches) == sorted([*TEXTS, "Done."])
     assert texts_in(streamed(tmp_path, folder)) == sorted(TEXTS)
+
+
+def test_the_logs_of_a_failed_slurm_job_in_a_workspace_within_the_folder_are_no_documents(tmp_path):
+    folder = write(tmp_path / "in", notes(3) | {"data/slurm/run/7_0_log.out": "Killed."})
+    assert documents(built(folder / "data", folder)) == list(notes(3).items())

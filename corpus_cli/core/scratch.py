@@ -42,6 +42,10 @@ def unique_name() -> str:
     return (driver[0] if driver else this_node()) + secrets.token_hex(6)
 
 
+def is_unique_name(name: str) -> bool:
+    return bool(re.fullmatch(_NODE.pattern + "[0-9a-f]{12}", name))
+
+
 def is_idle(path: Path, seconds: float) -> bool:
     """Whether nothing has been written for so long to a file, or to a folder and the files directly in it."""
     with suppress(FileNotFoundError):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.files import user_path
 from corpus_cli.core.scratch import unique_name
 from corpus_cli.core.settings import require
 from corpus_cli.core.tasks import Tick, silent
@@ -68,7 +69,7 @@ class Ray:
         if not nodes:
             raise CorpusError("the Ray cluster has no node with a CPU; start one")
         self.workers = workers or int(sum(node["Resources"]["CPU"] for node in nodes))
-        self._root = Path(root).resolve()
+        self._root = user_path(root).resolve()
         self._check(self._root, nodes)
 
     def _check(self, root: Path, nodes: list[dict[str, Any]]) -> None:

@@ -11,17 +11,9 @@ from corpus_cli.core.folders.contents import has_data_name
 from corpus_cli.core.folders.rules import LeaveOut
 from corpus_cli.core.net.remote import Member
 
-_OUTPUTS = {
-    "raw",
-    "pages",
-    "filter",
-    "dedup",
-    "tokens",
-    "manifests",
-    "listings",
-    "export",
-    "report.html",
-}  # Of a workspace.
+# What a workspace makes at its top.
+_OUTPUTS = {"raw", "pages", "filter", "dedup", "tokens", "manifests", "listings", "export", "report.html"}
+_OUTPUTS |= {"slurm", "pull.partial"}  # Failed commands leave these.
 
 
 def root_of(pattern: str) -> str:

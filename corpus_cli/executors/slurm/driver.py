@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from corpus_cli.core.errors import CorpusError, Flag
-from corpus_cli.core.scratch import is_idle, unique_name
+from corpus_cli.core.scratch import is_idle, is_unique_name, unique_name
 from corpus_cli.core.tasks import Progress, Tick, is_optional
 from corpus_cli.executors import nodes
 from corpus_cli.executors.slurm import job as in_job
@@ -65,7 +65,7 @@ class Driver:
         seats = -(-min(at_once, len(needed)) // self._cpus)
         self._cores = [min(self._cpus, at_once - seat * self._cpus) for seat in range(seats)]
         for earlier in self._exchange.folder.parent.glob("*"):
-            if is_idle(earlier, KEEP_LOGS_SECONDS):
+            if is_unique_name(earlier.name) and is_idle(earlier, KEEP_LOGS_SECONDS):  # The rest are the user's.
                 shutil.rmtree(earlier, ignore_errors=True)
         try:
             self._exchange.post(task, items)
