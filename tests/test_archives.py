@@ -1,6 +1,7 @@
 """An archive gives what its folder would, within stated limits."""
 
 import gzip
+import io
 import json
 import random
 import tarfile
@@ -134,3 +135,12 @@ def test_an_archive_has_only_so_many_members(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(archives, "MAX_MEMBERS", 9)
     with pytest.raises(CorpusError, match="over 9 members"):
         archived(tmp_path, kind, KINDS[kind](notes(10)))
+
+
+def test_tar_members_whose_names_are_not_utf8_stay_apart(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w", format=tarfile.GNU_FORMAT, encoding="latin-1") as archive:
+        for name, text in (("mère.md", b"Mother."), ("mûre.md", b"Berries")):
+            (member := tarfile.TarInfo(name)).size = len(text)
+            archive.addfile(member, io.BytesIO(text))
+    workspace = built(tmp_path / "w", tmp_path / "a.tar")
+    assert documents(workspace) == [(r"m\xe8re.md", "Mother."), (r"m\xfbre.md", "Berries")]

@@ -18,6 +18,9 @@ from corpus_cli.core.text.records import Bad, Fields, Records, Request, Text, ba
 JSON_SAMPLES_SEEN = 64  # Of those that have no text member, to tell records from shards that are named .json.
 UNUSED = "part of a sample, and not its text"
 _SECOND_TEXT = re.compile(r"\.|^(?:md|rst|html?|jsonl|csv|py|link)$")  # Extensions, from a name's first dot.
+# With U+FFFD for each stray byte, different names in a legacy encoding would read alike, and replace one another.
+_NAMES: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace"}
+
 Open = Callable[[], IO[bytes] | None]
 
 
@@ -44,7 +47,7 @@ def tar_members(stream: BinaryIO, request: Request) -> Iterator[tuple[tarfile.Ta
     mode: Any = "r:" if stream.seekable() else "r|"
     with (
         _explained(request),
-        tarfile.open(fileobj=stream, mode=mode, tarinfo=Header, ignore_zeros=True, errors="replace") as archive,
+        tarfile.open(fileobj=stream, mode=mode, tarinfo=Header, ignore_zeros=True, **_NAMES) as archive,
     ):
         while (member := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]
