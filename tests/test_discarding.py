@@ -14,6 +14,7 @@ from msgspec.structs import replace
 import corpus_cli as api
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.manifest import FilterManifest
+from corpus_cli.stages.download import taking
 from tests import warcs
 from tests.servers.crawl import Crawl
 from tests.support import CORPUS, corpus, jsonl, prose, summary
@@ -258,3 +259,21 @@ def test_conversations_and_cut_passages_come_through_as_from_the_raw_shards(tmp_
         results.append((api.status(workspace), exported(workspace), api.show(workspace, "a.jsonl:2").messages))
     assert results[0] == results[1] and bulk(workspace) == []
     assert results[1][1][-1]["text"] == texts[-1] and "me@mail.com" not in results[1][2][0]["content"]
+
+
+def test_the_filter_fetches_a_shard_again_with_the_patience_of_its_download(tmp_path):
+    workspace, steps = api.Workspace(tmp_path / "data"), api.FilterSettings(where="bytes < 0")
+    with Crawl({"a.jsonl": jsonl(prose(1, 2))}) as server:
+        settings = api.DownloadSettings(tuple(server.urls), discard_raw=True, network=api.Network(patience=0))
+        api.download(workspace, settings, filters=api.Filters(steps))
+        server.refuse = lambda _: len(server.seen) == 2 and 500
+        with pytest.raises(CorpusError, match=r"needed again, but HTTP 500 \(gave up after 1 try"):
+            api.filter(workspace, replace(steps, where="bytes > 0"))
+
+
+def test_a_shard_that_has_just_arrived_is_not_read_only_to_find_that_it_is_there(tmp_path, monkeypatch):
+    hashed, sha256_of = [], taking.sha256_of
+    monkeypatch.setattr(taking, "sha256_of", lambda path: hashed.append(path) or sha256_of(path))
+    with Crawl({"a.jsonl": jsonl(prose(1, 2))}) as server:
+        api.download(workspace := api.Workspace(tmp_path), api.DownloadSettings(tuple(server.urls), discard_raw=True))
+    assert (hashed, api.verify(workspace)) == ([], 1)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from corpus_cli.core.chain import Chain
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import fingerprint, locked, write_bytes
+from corpus_cli.core.files import fingerprint, locked
 from corpus_cli.core.filter_settings import Filters
 from corpus_cli.core.folders.left_out import LeftOut
 from corpus_cli.core.manifest import DownloadManifest, FilterManifest, RawShard, Vouched
@@ -20,7 +20,7 @@ from corpus_cli.core.net.refusals import Exhausted
 from corpus_cli.core.net.remote import SourceFile
 from corpus_cli.core.net.urls import is_http
 from corpus_cli.core.receipts import read_receipt, write_receipt
-from corpus_cli.core.settings import DownloadSettings, require
+from corpus_cli.core.settings import DownloadSettings, Network, require
 from corpus_cli.core.shards import Shard, shards_after
 from corpus_cli.core.tasks import Executor, Tick, advance, advancing, silent
 from corpus_cli.core.web import pages
@@ -41,6 +41,14 @@ class _Seen(Struct, frozen=True):
     left_out: list[LeftOut]
 
 
+class _Marker(Struct, frozen=True):
+    networks: dict[str, Network] = {}  # Of each subset's last download, for the stages that fetch its shards again.
+
+
+def _networks(root: Path) -> dict[str, Network]:
+    return (read_receipt(root / "manifests" / MARKER, _Marker) or _Marker()).networks
+
+
 def keep_pages(fetch: Fetch, shard: Shard) -> None:
     """With no filter, every page is kept. A shard that has no pages is itself what is kept."""
     if not pages.intact_pages(shard):
@@ -51,8 +59,9 @@ def keep_pages(fetch: Fetch, shard: Shard) -> None:
 
 
 def fetch_again(shard: Shard) -> None:
-    """For a stage after the download, which has only the manifest to go by."""
-    put_back(shard, SourceFile(shard.raw.source, origin=shard.raw.origin), DownloadSettings(), silent)
+    """For a stage after the download. It is as patient as that download was."""
+    settings = DownloadSettings(network=_networks(shard.root).get(shard.raw.subset, Network()))
+    put_back(shard, SourceFile(shard.raw.source, origin=shard.raw.origin), settings, silent)
 
 
 def _recalled(path: Path, key: str, wanted: Wanted, destination: Path) -> Taken | None:
@@ -95,8 +104,14 @@ def _take_and_let_go(workspace: Workspace, condense: Condense, wanted: Wanted) -
     destination = workspace.raw / file.stored_name
     path = receipt_path(destination).with_suffix(".seen.json")
     key = fingerprint(file.source, settings.read, file.origin, file.reading)
+
+    def fetch(shard: Shard) -> None:
+        if recalled or not (shard.root / shard.raw.path).exists():  # Otherwise `take` has just hashed it.
+            put_back(shard, file, settings, fetched.append)
+
     with locked(path.with_suffix(".lock")):  # Two subsets may name one file.
-        if not (taken := None if file.is_local else _recalled(path, key, wanted, destination)):
+        taken = recalled = None if file.is_local else _recalled(path, key, wanted, destination)
+        if not taken:
             if isinstance(result := take(workspace, wanted), str):
                 return result
             taken = result
@@ -104,7 +119,7 @@ def _take_and_let_go(workspace: Workspace, condense: Condense, wanted: Wanted) -
         if shard.discards_raw:
             write_receipt(path, _Seen(key, taken.shard, taken.left_out))
             with advancing(silent):
-                condense(lambda shard: put_back(shard, file, settings, fetched.append), shard)
+                condense(fetch, shard)
     return taken._replace(fetched=taken.fetched + sum(fetched))
 
 
@@ -118,6 +133,8 @@ class Discarding(NamedTuple):
 
     def take_all(self, workspace: Workspace, wanted: list[Wanted], executor: Executor, tick: Tick) -> list[Taken | str]:
         _refuse_cache(*(item.settings for item in wanted))
+        networks = {item.settings.subset: item.settings.network for item in wanted}
+        write_receipt(workspace.manifests / MARKER, _Marker(_networks(workspace.root) | networks))
         condense: Condense = keep_pages
         if self.filters.each:
             from corpus_cli.stages.filter.running import early_filter
@@ -140,7 +157,7 @@ def discarding_of(workspace: Workspace, settings: DownloadSettings, filters: Fil
         (workspace.manifests / MARKER).unlink(missing_ok=True)
         return None
     _refuse_cache(settings)
-    write_bytes(workspace.manifests / MARKER, b"")
+    write_receipt(workspace.manifests / MARKER, _Marker(_networks(workspace.root)))
     return Discarding(filters)
 
 
