@@ -19,7 +19,8 @@ from tests.pushing import files_in, flip, full_workspace, writable_hub  # noqa: 
 from tests.servers import nginx
 from tests.servers.base import Server
 from tests.servers.buckets import Gcs, gcs_environment, moto_s3
-from tests.support import corpus, prepare, prose, stored_documents, summary
+from tests.servers.crawl import Crawl
+from tests.support import corpus, jsonl, prepare, prose, stored_documents, summary
 
 
 @pytest.fixture(scope="module")
@@ -335,3 +336,27 @@ def test_a_wrong_url_is_refused_with_no_secret_shown(made, url, words):
     with pytest.raises(api.UsageError, match=words) as error:
         push(made, url, network=Network(retries=0))
     assert "secret" not in str(error.value)
+
+
+def test_a_download_that_fetches_nothing_leaves_a_pulled_workspace_as_it_was(tmp_path):
+    with Crawl({"a.jsonl": jsonl(prose(1, 2))}) as server:
+        recipe = api.Recipe(api.DownloadSettings(tuple(server.urls), dedup=False), tokenize=TokenizeSettings("bytes"))
+        api.build(made := Workspace(tmp_path / "made"), recipe)
+        pull(pulled := Workspace(tmp_path / "pulled"), made.root)
+        before, server.refuse = api.status(pulled), lambda _: 404
+        with pytest.raises(CorpusError, match="HTTP 404"):
+            api.download(pulled)
+        assert api.status(pulled) == before and verify(pulled)
+
+        with pytest.raises(CorpusError, match="HTTP 404"):
+            api.download(pulled, api.DownloadSettings((f"{server.url}/other.jsonl",)))
+        assert api.status(pulled).stages["download"].state == "unfinished"
+        pull(pulled, made.root)
+        assert api.status(pulled) == before
+
+
+def test_a_push_to_a_file_says_that_it_needs_a_folder(made, tmp_path):
+    (tmp_path / "data.tar").write_bytes(b"mine")
+    with pytest.raises(CorpusError, match=r"data\.tar is a file, and a push writes a folder"):
+        push(made, tmp_path / "data.tar")
+    assert (tmp_path / "data.tar").read_bytes() == b"mine"

@@ -17,6 +17,7 @@ from corpus_cli.core.pushed.reading import Snapshot
 from corpus_cli.core.scratch import sweep
 from corpus_cli.core.settings import Network
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent, ticker
+from corpus_cli.core.unfinished import mark_unfinished
 from corpus_cli.core.workspace import Workspace
 
 
@@ -96,10 +97,13 @@ def pull(
         tick = ticker(progress, "pull", sum(reading.size_of(file) or 0 for file in files))
         taken = executor.map(partial(_take, place, root), others, tick)
         taken += [_take(place, root, table) for table in tables]
-        for path in [] if workspace.raw.exists() else set(EARLIER) - set(snapshot.json):
+        has_text = workspace.raw.exists()
+        for path in [] if has_text else set(EARLIER) - set(snapshot.json):
             (root / path).unlink(missing_ok=True)
         for path, data in snapshot.json.items():
             write_bytes(root / path, data)
+        if not has_text:
+            mark_unfinished(root, {})  # Or a download that failed here would keep these manifests from being used.
         sweep((root / reading.STAGING).glob("*"))
         with suppress(OSError):  # Another node's transfers may be in it.
             (root / reading.STAGING).rmdir()

@@ -164,6 +164,8 @@ def push(
         contents.held(chain)  # It refuses a stale workspace before anything is made at the URL.
         if not place.scheme:
             there = Workspace(place.url)
+            if there.root.is_file():
+                raise CorpusError(f"{there.root} is a file, and a push writes a folder", "give a new path, or a folder")
             if there.raw.exists() or there.root == workspace.root:
                 raise CorpusError(f"{there.root} is a workspace with data of its own", "push to a new folder")
             stack.enter_context(there.writing())

@@ -1,6 +1,7 @@
 """One run of the download: list, take every shard, and publish."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from corpus_cli.stages.download.taking import Taken, Wanted, take
 
 MAX_FAILURES_SHOWN = 50
 MAX_NOTES_SHOWN = 5  # On what archives hold, and on separators that were not found.
+_AFTER_FAILURES = "No manifest was written. Mend what is named, if anything, and run this again: it fetches only these."
 
 
 class Downloaded(NamedTuple):
@@ -88,6 +90,23 @@ def _counted(taken: dict[str, Taken], wanted: Wanted, totals: dict[str, tuple[in
     return replace(shard, files_left_out=count, left_out_sha256=sha256)
 
 
+@contextmanager
+def _no_empty_raw_folder(workspace: Workspace) -> Iterator[None]:
+    """A pulled workspace is known by its lack of raw/. It stays one if a download fails before any text has arrived."""
+    had_tokens_alone = workspace.chain().has_tokens_alone
+    try:
+        yield
+    except BaseException:
+        receipts = workspace.raw / ".receipts"
+        if had_tokens_alone and list(workspace.raw.glob("*")) == [receipts]:
+            with suppress(OSError):  # Neither folder goes if anything but locks is in it.
+                for lock in receipts.glob("*.lock"):
+                    lock.unlink()
+                receipts.rmdir()
+                workspace.raw.rmdir()
+        raise
+
+
 def run_download(
     workspace: Workspace,
     order: list[str],
@@ -112,13 +131,13 @@ def run_download(
     wanted = [item for item in plan if isinstance(item, Wanted)]
     sizes = [item.file.size for item in wanted if item.file.size is not None]
     tick = ticker(progress, "download", sum(sizes) if len(sizes) == len(wanted) else None)
-    if discarding and wanted:
-        results = discarding.take_all(workspace, wanted, executor, tick)
-    else:
-        results = executor.map(partial(take, workspace), wanted, tick)
-    advice = "No manifest was written. Mend what is named, if anything, and run this again: it fetches only these."
-    unlisted = [failure for listed in lists.values() for failure in listed.failures]
-    raise_failures([*unlisted, *results], "failed", advice)
+    with _no_empty_raw_folder(workspace):
+        if discarding and wanted:
+            results = discarding.take_all(workspace, wanted, executor, tick)
+        else:
+            results = executor.map(partial(take, workspace), wanted, tick)
+        unlisted = [failure for listed in lists.values() for failure in listed.failures]
+        raise_failures([*unlisted, *results], "failed", _AFTER_FAILURES)
 
     taken = {result.shard.name: result for result in results if isinstance(result, Taken)}
     if empty := [shard.source for shard, *_ in taken.values() if not shard.raw_bytes and not shard.origin]:
