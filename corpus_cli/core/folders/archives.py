@@ -129,10 +129,8 @@ class _Zip(_Archive):
         try:
             yield
         except (*_ZIP_FAULTS, OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno not in (
-                None,
-                errno.EINVAL,
-            ):  # bz2 and a bad offset raise it too.
+            # Besides the disk, bz2 and a bad offset raise OSError.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
             raise self._request.damaged(f"{place}{error}") from None
 

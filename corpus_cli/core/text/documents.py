@@ -17,7 +17,7 @@ from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.folders import members, webdataset
 from corpus_cli.core.manifest import Counts
 from corpus_cli.core.tasks import advance
-from corpus_cli.core.text import advice, archives, html, json_lines, json_values, plain, spreadsheets
+from corpus_cli.core.text import advice, html, json_lines, json_values, plain, spreadsheets, wet
 from corpus_cli.core.text.compression import decompressed
 from corpus_cli.core.text.records import Bad, Fields, Records, Request, Textless, Utf8, WrongField
 from corpus_cli.core.web import warc
@@ -37,7 +37,7 @@ _READERS: dict[str, Callable[[BinaryIO, Request], Iterator[Records]]] = {
     "object": json_values.read_objects,
     "objects": json_values.read_objects,
     "table": spreadsheets.read_table,
-    "wet": archives.read_wet,
+    "wet": wet.read_wet,
     "warc": warc.read_warc,
     "html": html.read_html,
     "tar": webdataset.read_samples,

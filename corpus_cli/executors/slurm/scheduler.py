@@ -156,10 +156,8 @@ def submit(folder: Path, name: str, cpus: int, options: dict[str, Any], main: Ca
         additional_parameters=options | {"no-requeue": True},
     )
     try:
-        with (
-            _own_environment([*_RESERVED_OPTIONS, *options]),
-            redirect_stderr(io.StringIO()),
-        ):  # It prints what it raises.
+        # submitit prints each error before it raises it.
+        with _own_environment([*_RESERVED_OPTIONS, *options]), redirect_stderr(io.StringIO()):
             return executor.submit(main, *values)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
         said = " ".join(str(error).replace("sbatch: error: ", "").split())[:500]

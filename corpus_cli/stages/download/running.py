@@ -98,12 +98,12 @@ def _no_empty_raw_folder(workspace: Workspace) -> Iterator[None]:
         yield
     except BaseException:
         receipts = workspace.raw / ".receipts"
-        if had_tokens_alone and list(workspace.raw.glob("*")) == [receipts]:
-            with suppress(OSError):  # Neither folder goes if anything but locks is in it.
-                for lock in receipts.glob("*.lock"):
-                    lock.unlink()
-                receipts.rmdir()
-                workspace.raw.rmdir()
+        if had_tokens_alone and set(workspace.raw.glob("*")) <= {receipts}:
+            for lock in receipts.glob("*.lock"):
+                lock.unlink(missing_ok=True)
+            for folder in (receipts, workspace.raw):
+                with suppress(OSError):  # It is not there, or holds the receipts of shards that were let go.
+                    folder.rmdir()
         raise
 
 
