@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from loader.batches import IGNORE, BatchFormat, MicroBatch
-from loader.order.schedule import Stage
+from loader.order.schedule import Interval
 from loader.stored.rows import Rows
 from loader.stored.token_array import counting
 
@@ -16,13 +16,13 @@ Arrays = dict[str, np.ndarray]
 
 
 class Cut:
-    """A rank's rows of some steps of one stage. `spans` are those that must be read for them."""
+    """A rank's rows of some steps of one interval. `spans` are those that must be read for them."""
 
-    def __init__(self, rows: np.ndarray, stage: Stage, span: int) -> None:
-        per_span, self._span = span // stage.context_length, span
+    def __init__(self, rows: np.ndarray, interval: Interval, span: int) -> None:
+        per_span, self._span = span // interval.context_length, span
         self.spans, owners = np.unique(rows // per_span, return_inverse=True)
         self._places = owners * per_span + rows % per_span  # Among all the rows of these spans.
-        self._served = stage.served if rows[0] == stage.first_row else 0
+        self._served = interval.served if rows[0] == interval.first_row else 0
 
     def batches(self, spans: Rows, wanted: BatchFormat, eos_id: int) -> Iterator[MicroBatch]:
         for index, arrays in enumerate(self._arrays(spans, wanted)):

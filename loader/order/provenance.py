@@ -34,9 +34,9 @@ def plan(order: Order, until: int | None) -> dict[str, dict[str, Any]]:
         return found if found < steps or ends_there else None
 
     read, rows = _tokens_before(order, 0), dict.fromkeys(order.sources, 0)
-    for stage, stop in order.schedule.until(steps):
+    for interval, stop in order.schedule.until(steps):
         before, read = read, _tokens_before(order, stop)
-        rows = {name: count - (before[name] - read[name]) // stage.context_length for name, count in rows.items()}
+        rows = {name: count - (before[name] - read[name]) // interval.context_length for name, count in rows.items()}
     answer = {}
     for name, source in order.sources.items():
         tokens, passes, per_pass = read[name], None, None
@@ -53,9 +53,9 @@ def provenance(order: Order, step: int, decoder: Decoder | None) -> list[dict[st
     """With a decoder, each stretch also has its `offset` and its `text`."""
     step = order.checked_step(step, 1)
     order.source_states(step + 1)  # It refuses a step that a streamed source has not seen.
-    stage = order.schedule.at(step)
-    length, per_span = stage.context_length, order.schedule.span // stage.context_length
-    rows = range(stage.row_at(step), stage.row_at(step + 1))
+    interval = order.schedule.at(step)
+    length, per_span = interval.context_length, order.schedule.span // interval.context_length
+    rows = range(interval.row_at(step), interval.row_at(step + 1))
     spans = np.arange(rows[0] // per_span, rows[-1] // per_span + 1)
     names = {int(place): name for name, places, _ in order.locate(spans) for place in places}
     read = order.read(spans, with_stretches=True)
@@ -64,7 +64,7 @@ def provenance(order: Order, step: int, decoder: Decoder | None) -> list[dict[st
     found = []
     for number, row in enumerate(rows):
         index, first = row // per_span - int(spans[0]), row % per_span * length
-        first, stop, position = first + stage.served * (row == stage.first_row), first + length, 0
+        first, stop, position = first + interval.served * (row == interval.first_row), first + length, 0
         for shard, record, size, offset, is_excluded in stretches[index]:
             start, end = max(position, first), min(position + size, stop)
             offset, position = offset + start - position, position + size

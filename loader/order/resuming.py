@@ -44,7 +44,7 @@ def check_sources(state: State, identities: Mapping[str, Mapping[str, str | int]
 def check_span(saved: Schedule, now: Schedule) -> None:
     if saved.span == now.span:
         return
-    is_cut = any(stage.context_length < sizes.span for sizes in (saved, now) for stage in sizes.stages)
+    is_cut = any(interval.context_length < sizes.span for sizes in (saved, now) for interval in sizes.intervals)
     name = "max_context_length" if is_cut else "context_length"
     [fault] = differences({name: saved.span}, {name: now.span})
     raise UsageError(

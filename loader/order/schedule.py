@@ -41,7 +41,7 @@ def size_at(changes: Mapping[int, int], step: int) -> int:
     return changes[steps[bisect_right(steps, step) - 1]]
 
 
-class Stage(NamedTuple):
+class Interval(NamedTuple):
     """The steps from `step` on that have one shape. Rows are numbered as if the whole line had this length of row."""
 
     step: int
@@ -60,18 +60,18 @@ class Stage(NamedTuple):
 class Schedule:
     def __init__(self, sizes: Sizes) -> None:
         self.span = sizes.max_context_length
-        self.stages: list[Stage] = []
+        self.intervals: list[Interval] = []
         for step, batch_size, length in sizes.changes:
-            last = self.stages[-1] if self.stages else None
+            last = self.intervals[-1] if self.intervals else None
             if not last or (last.batch_size, last.context_length) != (batch_size, length):
                 start = last.tokens_before(step) if last else 0
-                self.stages.append(Stage(step, batch_size, length, *divmod(start, length)))
-        self.sizes = Sizes(self.span, [stage[:3] for stage in self.stages])
-        self._steps = [stage.step for stage in self.stages]
+                self.intervals.append(Interval(step, batch_size, length, *divmod(start, length)))
+        self.sizes = Sizes(self.span, [interval[:3] for interval in self.intervals])
+        self._steps = [interval.step for interval in self.intervals]
         self.max_steps = MAX_ROWS
-        for stage, stop in self.until(MAX_ROWS):
-            if stage.row_at(stop) > MAX_ROWS:
-                self.max_steps = stage.step + max(0, MAX_ROWS - stage.first_row) // stage.batch_size
+        for interval, stop in self.until(MAX_ROWS):
+            if interval.row_at(stop) > MAX_ROWS:
+                self.max_steps = interval.step + max(0, MAX_ROWS - interval.first_row) // interval.batch_size
                 break
 
     @staticmethod
@@ -88,14 +88,14 @@ class Schedule:
         steps = sorted(lengths | sizes)
         return Schedule(Sizes(span, [(step, size_at(sizes, step), size_at(lengths, step)) for step in steps]))
 
-    def at(self, step: int) -> Stage:
-        return self.stages[bisect_right(self._steps, step) - 1]
+    def at(self, step: int) -> Interval:
+        return self.intervals[bisect_right(self._steps, step) - 1]
 
-    def until(self, end: int) -> Iterator[tuple[Stage, int]]:
-        """The stages that have steps before `end`, each with the step that it stops before."""
-        for stage, stop in zip(self.stages, [*self._steps[1:], end]):
-            if stage.step < end:
-                yield stage, min(stop, end)
+    def until(self, end: int) -> Iterator[tuple[Interval, int]]:
+        """The intervals that have steps before `end`, each with the step that it stops before."""
+        for interval, stop in zip(self.intervals, [*self._steps[1:], end]):
+            if interval.step < end:
+                yield interval, min(stop, end)
 
     def changes_from(self, step: int) -> list[tuple[int, int, int]]:
         """The sizes at `step`, and every change after it."""
@@ -115,19 +115,21 @@ class Schedule:
     def steps_in(self, spans: int) -> int:
         """The whole steps that the first spans fill."""
         tokens = spans * self.span
-        stage = self.stages[bisect_right(self.stages, tokens, key=lambda stage: stage.tokens_before(stage.step)) - 1]
-        return stage.step + (tokens // stage.context_length - stage.first_row) // stage.batch_size
+        interval = self.intervals[
+            bisect_right(self.intervals, tokens, key=lambda interval: interval.tokens_before(interval.step)) - 1
+        ]
+        return interval.step + (tokens // interval.context_length - interval.first_row) // interval.batch_size
 
     def steps_holding(self, spans: np.ndarray, starts: np.ndarray, stops: np.ndarray, end: int) -> np.ndarray:
         """The steps before `end` that take any of the tokens `starts[i]:stops[i]` of span `spans[i]`, sorted."""
         found = [np.zeros(0, np.int64)]
-        for stage, stop in self.until(end):
-            first_span, first_token = divmod(stage.tokens_before(stage.step), self.span)
+        for interval, stop in self.until(end):
+            first_span, first_token = divmod(interval.tokens_before(interval.step), self.span)
             here = (spans >= first_span) & (spans < self.spans_before(stop))
             here &= (spans > first_span) | (stops > first_token)
-            rows = spans[here] * (self.span // stage.context_length) - stage.first_row
-            firsts = np.maximum(rows + starts[here] // stage.context_length, 0) // stage.batch_size
-            lasts = (rows + (stops[here] - 1) // stage.context_length) // stage.batch_size
-            counts = (np.minimum(lasts + 1, stop - stage.step) - firsts).clip(0)
-            found.append(stage.step + firsts.repeat(counts) + counting(counts))
+            rows = spans[here] * (self.span // interval.context_length) - interval.first_row
+            firsts = np.maximum(rows + starts[here] // interval.context_length, 0) // interval.batch_size
+            lasts = (rows + (stops[here] - 1) // interval.context_length) // interval.batch_size
+            counts = (np.minimum(lasts + 1, stop - interval.step) - firsts).clip(0)
+            found.append(interval.step + firsts.repeat(counts) + counting(counts))
         return np.unique(np.concatenate(found))

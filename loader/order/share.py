@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corpus_cli.core.settings import require
-from loader.order.schedule import Schedule, Scheduled, Stage, changes_of, size_at
+from loader.order.schedule import Interval, Schedule, Scheduled, changes_of, size_at
 from loader.source import whole_number
 
 
@@ -54,11 +54,11 @@ class Share:
 
     def changes(self, schedule: Schedule) -> list[int]:
         """The steps at which batches may take another shape, from 0 on."""
-        return sorted({*self.micro_batch_sizes, *(stage.step for stage in schedule.stages)})
+        return sorted({*self.micro_batch_sizes, *(interval.step for interval in schedule.intervals)})
 
     def shape(self, schedule: Schedule, step: int) -> Shape:
         _, size, length, *_ = schedule.at(step)
-        where = f" at step {step:,}" if step or len(schedule.stages) > 1 else ""
+        where = f" at step {step:,}" if step or len(schedule.intervals) > 1 else ""
         require(size % self.ranks == 0, f"world_size {self.ranks} must divide global_batch_size {size}{where}")
         rows = size // self.ranks
         micro = size_at(self.micro_batch_sizes, step) or rows
@@ -90,7 +90,7 @@ class Share:
             total += steps * (-(-schedule.at(start).batch_size // (self.ranks * micro)) if micro else 1)
         return total
 
-    def rows(self, stage: Stage, steps: range) -> np.ndarray:
-        size = stage.batch_size // self.ranks
-        firsts = stage.row_at(steps.start) + self.rank * size + np.arange(len(steps)) * stage.batch_size
+    def rows(self, interval: Interval, steps: range) -> np.ndarray:
+        size = interval.batch_size // self.ranks
+        firsts = interval.row_at(steps.start) + self.rank * size + np.arange(len(steps)) * interval.batch_size
         return (firsts[:, None] + np.arange(size)).ravel()
