@@ -5,22 +5,7 @@ python examples/demo.py [WORKSPACE]
 
 import sys
 
-from tokenizers import Tokenizer
-
-from corpus_cli.core.vocabulary import BYTES, copy_path
-from corpus_cli.core.workspace import Workspace
-from loader import CorpusError, SlidingWindowDataset, make_dataloader
-
-
-def decode(workspace: Workspace, rows: list[list[int]]) -> list[str]:
-    """By the workspace's own copy of its tokenizer."""
-    vocabulary = workspace.tokenized().vocabulary
-    if vocabulary.sha256 == BYTES:
-        return [bytes(i for i in row if i < 256).decode(errors="replace") for row in rows]
-    tokenizer = Tokenizer.from_file(str(copy_path(workspace.tokens, vocabulary)))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
-        tokenizer = tokenizer.compile()
-    return [tokenizer.decode(row, skip_special_tokens=False) for row in rows]
+from loader import CorpusError, SlidingWindowDataset, TokenLoader, make_dataloader
 
 
 def main(root: str = "data") -> None:
@@ -31,7 +16,7 @@ def main(root: str = "data") -> None:
     print(f"inputs[0, :8]  = {inputs[0, :8].tolist()}")
     print(f"targets[0, :8] = {targets[0, :8].tolist()}")
     print("Its rows, decoded:")
-    for text in decode(Workspace(root), inputs.tolist()):
+    for text in TokenLoader(root, context_length=24, global_batch_size=4).decode(inputs):
         print(f"  {text!r}")
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import user_cache, user_path
 from corpus_cli.core.settings import ENGINES, Network, require, require_choice
-from loader.source import Source, StrPath, whole_number
+from loader.arguments import whole_number
+from loader.source import Source, StrPath
 from loader.threads import cached_property
 
 

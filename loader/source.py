@@ -1,50 +1,16 @@
 """One source of a mixture, as a user describes it."""
 
-import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
-from corpus_cli.core.errors import UsageError
 from corpus_cli.core.files import user_path
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import MIB, ReadSettings, parse_size, require, require_choice
+from loader.arguments import weight_of, whole_number
 
 StrPath = str | os.PathLike[str]
-T = TypeVar("T")
-
-
-MAX_SIZE = 2**31 - 1  # Of a row in ids, and of a step in rows.
-MAX_WEIGHT = 1e200  # Converting it to rows must not overflow a float.
-
-
-def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    value = value.item() if getattr(value, "ndim", None) == 0 else value  # A step from a checkpoint may be a tensor.
-    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    require(is_whole and value >= least, f"{name} must be a whole number of at least {least}, not {value!r}")
-    require(value <= most, f"{name} must be at most {most:,}, not {value!r}")
-    return int(value)
-
-
-def by_steps(name: str, given: Mapping[Any, T]) -> dict[int, T]:
-    """Values by step. JSON and TOML have only strings as keys, so "1000" is a step too."""
-    found: dict[int, T] = {}
-    for key, value in given.items():
-        is_digits = isinstance(key, str) and re.fullmatch(r"[0-9](_?[0-9]){0,30}", key)
-        step = whole_number(f"a step in {name}", int(key) if is_digits else key, 0)
-        require(step not in found, f"{name} gives step {step} twice; keep one")
-        found[step] = value
-    return found
-
-
-def weight_of(name: str, value: Any) -> float:
-    number: Any = value if isinstance(value, Integral) else float(value) if isinstance(value, Real) else math.nan
-    if not 0 <= number <= MAX_WEIGHT:
-        raise UsageError(f"{name} must be 0 or more, up to {MAX_WEIGHT:g}, not {value!r}")
-    return float(value)
 
 
 @dataclass(frozen=True, repr=False)

@@ -44,9 +44,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     epochs: dict[str, int]  # The sources that have a cap.
     stops: list[str]  # Those of them that end the run.
     order_version: int = 1
-    sizes: Sizes | None = (
-        None  # Only as it is stored: the first plan carries those of the state, unless they are plain.
-    )
+    sizes: Sizes | None = None  # Only in a stored state, whose first plan carries its sizes unless they are plain.
 
 
 class Cursor(Struct, frozen=True, array_like=True):

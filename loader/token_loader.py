@@ -9,6 +9,7 @@ import torch
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.settings import Network, parse_size, require
 from loader import state as states
+from loader.arguments import MAX_SIZE
 from loader.batches import BatchFormat, MicroBatch
 from loader.decoding import Decoder
 from loader.feed import Feed
@@ -20,7 +21,7 @@ from loader.order.schedule import Schedule, Scheduled
 from loader.order.sequence import Order, Phases, ValidationOrder, make_plan
 from loader.order.share import Share
 from loader.prefetch import usable_device
-from loader.source import MAX_SIZE, Source, StrPath, named_sources
+from loader.source import Source, StrPath, named_sources
 
 _NO_END = "this TokenLoader has no known end; give it steps="
 _NO_DATALOADER = "a TokenLoader makes its own batches and shares them among ranks; loop over it, with no DataLoader"

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.settings import require
+from loader.arguments import whole_number
 from loader.batches import id_pairs, widen
 from loader.permutation import key_of, permute
-from loader.source import StrPath, whole_number
+from loader.source import StrPath
 from loader.stored.tables import ConcatRows, count_windows
 from loader.stored.view import View
 from loader.stored.workspaces import Workspaces

@@ -36,7 +36,8 @@ def plan(order: Order, until: int | None) -> dict[str, dict[str, Any]]:
     read, rows = _tokens_before(order, 0), dict.fromkeys(order.sources, 0)
     for interval, stop in order.schedule.until(steps):
         before, read = read, _tokens_before(order, stop)
-        rows = {name: count - (before[name] - read[name]) // interval.context_length for name, count in rows.items()}
+        for name in rows:
+            rows[name] += -(-(read[name] - before[name]) // interval.context_length)  # A padded first row counts too.
     answer = {}
     for name, source in order.sources.items():
         tokens, passes, per_pass = read[name], None, None

@@ -7,7 +7,7 @@ from torch import distributed
 
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.settings import require
-from loader.source import whole_number
+from loader.arguments import whole_number
 
 # The innermost launcher comes first: torchrun may run under mpirun or srun, and mpirun starts its daemons with srun.
 LAUNCHERS = (

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from corpus_cli.core.settings import require
+from loader.arguments import MAX_SIZE, by_steps, whole_number
 from loader.order.mixture import MAX_ROWS
-from loader.source import MAX_SIZE, by_steps, whole_number
 from loader.state import Sizes
 from loader.stored.token_array import counting
 

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from corpus_cli.core.errors import UsageError, some, suggestion
 from corpus_cli.core.settings import require, require_choice
 from loader import state as states
+from loader.arguments import by_steps, weight_of, whole_number
 from loader.opening import Opened
 from loader.order import resuming
 from loader.order.mixture import Mixture
 from loader.order.schedule import Schedule
-from loader.source import Source, by_steps, weight_of, whole_number
+from loader.source import Source
 from loader.state import Plan, ShuffleWindow, SourceState, State
 from loader.stored.prepared import PreparedSource
 from loader.stored.rows import Rows, padding

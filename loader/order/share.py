@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corpus_cli.core.settings import require
+from loader.arguments import whole_number
 from loader.order.schedule import Interval, Schedule, Scheduled, changes_of, size_at
-from loader.source import whole_number
 
 
 class Shape(NamedTuple):
