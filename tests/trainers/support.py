@@ -14,12 +14,14 @@ import pytest
 import torch
 from torch import distributed
 
-from loader import TokenLoader
+from loader import Source, TokenLoader
 
 SIZES = {"context_length": 32, "global_batch_size": 8}
 # The batch grows and shrinks, at steps where the count of batches so far is no multiple of the new accumulation.
 RAMP = {"global_batch_size": {0: 4, 1: 12, 3: 16, 5: 8}, "context_length": {0: 16, 4: 32}, "max_context_length": 32}
 TAKEDOWN = [f"part-000.jsonl:{record}" for record in range(1, 61, 2)]
+# For tests that remix a run to `with_new_source`, whose warning is meant.
+repeats_data = pytest.mark.filterwarnings("ignore:source .again. is new")
 
 
 def needs(module):
@@ -29,9 +31,22 @@ def needs(module):
     return importlib.import_module(module)
 
 
-def steps_of(data, steps, **options):
+def global_batches(data, steps, **options):
     """Each step's global batch, from a loader with no trainer."""
     return list(TokenLoader(data, **(SIZES | options), steps=steps, world_size=1))
+
+
+def with_new_source(data):
+    return {"data": data, "again": Source(data, weight=3)}
+
+
+def trained_plainly(model, optimizer, loss, batches):
+    """With no trainer: one update for each global batch."""
+    for batch in batches:
+        optimizer.zero_grad()
+        loss(batch).backward()
+        optimizer.step()
+    return model
 
 
 class Witness:
@@ -57,6 +72,11 @@ class Witness:
 
 def rows_by_step(batches, first=0):
     return {step: batch["input_ids"].tolist() for step, batch in enumerate(batches) if step >= first}
+
+
+def expected_rows(data, steps, first=0, **options):
+    """What a `Witness` sees of the steps from `first` up to `steps`."""
+    return rows_by_step(global_batches(data, steps, **options), first)
 
 
 def kill_every_rank():
@@ -87,6 +107,10 @@ def on_ranks(count, work):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def assert_killed_on_two_ranks(work):
+    assert on_ranks(2, work) == [-signal.SIGKILL] * 2
 
 
 def assert_same_weights(model, other):

@@ -1,7 +1,5 @@
 """TokenDataModule with Lightning's real Trainer, against a plain loop."""
 
-import signal
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,13 +9,17 @@ from tests.trainers.support import (
     RAMP,
     SIZES,
     Witness,
+    assert_killed_on_two_ranks,
     assert_same_weights,
     example,
+    expected_rows,
+    global_batches,
     kill_every_rank,
     needs,
-    on_ranks,
+    repeats_data,
     rows_by_step,
-    steps_of,
+    trained_plainly,
+    with_new_source,
 )
 
 L = needs("lightning.pytorch")
@@ -47,12 +49,7 @@ class Bigrams(L.LightningModule):
 
 def plainly_trained(batches):
     model = Bigrams()
-    optimizer = model.configure_optimizers()
-    for batch in batches:
-        optimizer.zero_grad()
-        model.loss(batch).backward()
-        optimizer.step()
-    return model
+    return trained_plainly(model, model.configure_optimizers(), model.loss, batches)
 
 
 def trainer_of(*callbacks, **settings):
@@ -86,10 +83,10 @@ def test_a_run_killed_on_two_ranks_and_resumed_on_one_is_the_plain_loop(data, op
         fit(data, trainer, model=killed, **options, micro_batch_size=2 if options is RAMP else 4)
 
     killed = Bigrams()
-    assert on_ranks(2, work) == [-signal.SIGKILL] * 2
+    assert_killed_on_two_ranks(work)
     resumed = fit(data, checkpoint="step=2.ckpt", **options)  # Its count of batches is that of two ranks.
 
-    batches = steps_of(data, 8, **options)[:6]
+    batches = global_batches(data, 8, **options)[:6]
     assert killed.witness.steps() == rows_by_step(batches[:3]) and resumed.witness.steps() == rows_by_step(batches, 2)
     assert_same_weights(resumed, plainly_trained(batches))
 
@@ -103,7 +100,7 @@ def test_a_checkpoint_at_any_batch_resumes_exactly(data, event):
 
     saved, settings = [], {"max_steps": 3, "val_check_interval": 3}
     fit(data, trainer_of(L.callbacks.LambdaCallback(**{event: save}), **settings), validation=data, micro_batch_size=4)
-    batches = steps_of(data, 3)
+    batches = global_batches(data, 3)
     assert len(saved) >= 2
     for step, path in saved:
         resumed = fit(data, trainer_of(**settings), path, validation=data, micro_batch_size=4)
@@ -122,13 +119,11 @@ def test_a_batch_fetched_before_the_checkpoint_is_restored_is_not_trained_on(dat
 
     fit(data)
     trainer = trainer_of(strategy=RestoresLate(), max_steps=-1, max_epochs=1)
-    assert fit(data, trainer, "step=2.ckpt", Estimating(), steps=5).witness.steps() == rows_by_step(
-        steps_of(data, 5), 2
-    )
+    assert fit(data, trainer, "step=2.ckpt", Estimating(), steps=5).witness.steps() == expected_rows(data, 5, 2)
 
 
 def test_a_run_ends_with_its_data_or_its_steps_and_goes_on_from_there(data):
-    batches = steps_of(data, 6)
+    batches = global_batches(data, 6)
     trainer = trainer_of()
     assert fit(data, trainer, steps=3).witness.steps() == rows_by_step(batches[:3])
     trainer.save_checkpoint("end.ckpt")
@@ -152,7 +147,7 @@ def test_manual_optimization_is_told_where_steps_end(data):
                 self.optimizers().step()
                 self.optimizers().zero_grad()
 
-    assert_same_weights(fit(data, model=Manual()), plainly_trained(steps_of(data, 6)))
+    assert_same_weights(fit(data, model=Manual()), plainly_trained(global_batches(data, 6)))
     Manual.is_hasty = True
     with pytest.raises(CorpusError, match="in the middle of the loader's step"):
         fit(data, model=Manual())
@@ -160,17 +155,17 @@ def test_manual_optimization_is_told_where_steps_end(data):
 
 def test_the_manual_trains_and_validates(data):
     names = example("Lightning", data, module=Bigrams())
-    assert names["module"].witness.steps() == rows_by_step(steps_of(data, 2, global_batch_size=16))
+    assert names["module"].witness.steps() == expected_rows(data, 2, global_batch_size=16)
     names["trainer"].validate(model := Bigrams(), datamodule=names["data"])
     assert model.validated == [
         row for b in TokenLoader(data, 32, 8, split="validation") for row in b["input_ids"].tolist()
     ]
 
 
-@pytest.mark.filterwarnings("ignore:source .again. is new")
+@repeats_data
 def test_a_checkpoint_of_other_data_or_of_no_loader_is_refused_until_that_is_meant(data):
     fit(data, trainer_of(max_steps=2))
-    mixture = {"data": data, "again": data}
+    mixture = with_new_source(data)
     with pytest.raises(CorpusError, match="remix=True"):
         fit(mixture, checkpoint="step=2.ckpt")
     assert len(fit(mixture, checkpoint="step=2.ckpt", remix=True).witness.steps()) == 4
@@ -180,7 +175,7 @@ def test_a_checkpoint_of_other_data_or_of_no_loader_is_refused_until_that_is_mea
     torch.save(checkpoint, "foreign.ckpt")
     with pytest.raises(CorpusError, match=r"holds no state of the loader.*start_step=2"):
         fit(data, checkpoint="foreign.ckpt")
-    assert fit(data, checkpoint="foreign.ckpt", start_step=2).witness.steps() == rows_by_step(steps_of(data, 6), 2)
+    assert fit(data, checkpoint="foreign.ckpt", start_step=2).witness.steps() == expected_rows(data, 6, 2)
 
 
 def test_settings_that_disagree_with_the_loader_are_refused(data):

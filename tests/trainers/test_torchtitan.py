@@ -10,7 +10,15 @@ import torch
 from torch import distributed
 
 from loader import CorpusError, Source, TokenLoader
-from tests.trainers.support import Witness, example, needs, on_ranks, rows_by_step, steps_of
+from tests.trainers.support import (
+    Witness,
+    example,
+    expected_rows,
+    needs,
+    on_ranks,
+    repeats_data,
+    with_new_source,
+)
 
 BaseDataLoader = needs("torchtitan.components.dataloader").BaseDataLoader
 CheckpointManager = needs("torchtitan.components.checkpointer").CheckpointManager
@@ -48,19 +56,19 @@ def test_a_checkpoint_loads_on_another_number_of_ranks(data, first, then):
     config, before, after = TokenDataLoader.Config(sources=data, global_batch_size=8), Witness(), Witness()
     assert on_ranks(first, lambda: train(config, range(3), before, first)) == [0] * first
     assert on_ranks(then, lambda: train(config, range(2, 5), after, then)) == [0] * then
-    assert before.steps() == rows_by_step(steps_of(data, 3)) and after.steps() == rows_by_step(steps_of(data, 5), 2)
+    assert before.steps() == expected_rows(data, 3) and after.steps() == expected_rows(data, 5, 2)
 
 
-@pytest.mark.filterwarnings("ignore:source .again. is new")
+@repeats_data
 def test_other_data_needs_a_remix_and_another_loaders_checkpoint_a_start(data):
     config = TokenDataLoader.Config(sources=data, global_batch_size=8)
     train(config, range(2), Witness())
-    mixed = replace(config, sources={"data": data, "again": data})
+    mixed = replace(config, sources=with_new_source(data))
     with pytest.raises(CorpusError, match="remix=True"):
         train(mixed, [], None)
     train(replace(mixed, remix=True), [2], remixed := Witness())
     train(replace(config, start_step=2), [2], started := Witness(), exclude_from_loading=["dataloader"])
-    assert remixed.steps() != started.steps() == rows_by_step(steps_of(data, 3), 2)
+    assert remixed.steps() != started.steps() == expected_rows(data, 3, 2)
 
 
 def test_the_manual_gives_torchtitans_batches(data):

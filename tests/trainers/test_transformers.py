@@ -1,7 +1,6 @@
 """TokenTrainer with the real Trainer and a small Llama, against a plain loop."""
 
 import json
-import signal
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,20 +9,25 @@ import torch
 import torch.nn.functional as F
 
 from corpus_cli import TokenizeSettings, tokenize
-from loader import CorpusError, Source, TokenLoader
+from loader import CorpusError, TokenLoader
 from tests.chats import conversations, of_messages
 from tests.trainers.support import (
     RAMP,
     SIZES,
     TAKEDOWN,
     Witness,
+    assert_killed_on_two_ranks,
     assert_same_weights,
     example,
+    expected_rows,
+    global_batches,
     kill_every_rank,
     needs,
     on_ranks,
+    repeats_data,
     rows_by_step,
-    steps_of,
+    trained_plainly,
+    with_new_source,
 )
 
 accelerate, transformers = needs("accelerate"), needs("transformers")
@@ -39,8 +43,12 @@ def llama(attention="sdpa", kind=None):
     return (kind or transformers.LlamaForCausalLM)(config)
 
 
+def forget_the_last_runs_ranks():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 def trainer_of(data, witness=None, model=None, args=(), **options):
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # It remembers the last run's ranks.
+    forget_the_last_runs_ranks()
     plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     sizes = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 3}
     arguments = transformers.TrainingArguments("out", use_cpu=True, disable_tqdm=True, **(plain | sizes | dict(args)))
@@ -73,13 +81,11 @@ def summed_loss(model, batch, **options):
 
 
 def plainly_trained(batches, **options):
+    def loss(batch):
+        return summed_loss(model, batch, **options) / batch["labels"].ne(-100).sum()
+
     model = llama()
-    optimizer = torch.optim.SGD(model.parameters(), RATE)
-    for batch in batches:
-        optimizer.zero_grad()
-        (summed_loss(model, batch, **options) / batch["labels"].ne(-100).sum()).backward()
-        optimizer.step()
-    return model
+    return trained_plainly(model, torch.optim.SGD(model.parameters(), RATE), loss, batches)
 
 
 @torch.no_grad()
@@ -96,11 +102,11 @@ def validation_loss(model, data, **options):
 def test_a_run_killed_on_two_ranks_and_resumed_on_one_is_the_plain_loop(data, options):
     before, after = Witness(), Witness()
     kill = on("on_pre_optimizer_step", 3, kill_every_rank)
-    assert on_ranks(2, lambda: trainer_of(data, before, callbacks=[kill], **options).train()) == [-signal.SIGKILL] * 2
+    assert_killed_on_two_ranks(lambda: trainer_of(data, before, callbacks=[kill], **options).train())
     resumed = trainer_of(data, after, **options)
     resumed.train(resume_from_checkpoint=True)
 
-    batches = steps_of(data, 8, document_ids=True, **options)[:6]
+    batches = global_batches(data, 8, document_ids=True, **options)[:6]
     assert before.steps() == rows_by_step(batches[:4]) and after.steps() == rows_by_step(batches, 2)
     assert_same_weights(resumed.model, plainly_trained(batches))
 
@@ -158,21 +164,21 @@ def test_a_model_that_ignores_borders_or_shifted_labels_is_refused(data):
 
 
 def test_the_manual_trains_and_its_own_loss_gets_every_label(data):
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    forget_the_last_runs_ranks()
     names = example("transformers", data, model=llama())
     assert names["trainer"].loader.step == 2
     assert names["trainer"].evaluate()["eval_loss"] == pytest.approx(validation_loss(names["model"], data), rel=1e-5)
 
     trainer = trainer_of(data, compute_loss_func=names["smoothed_loss"], args={"max_steps": 2})
     trainer.train()
-    assert_same_weights(trainer.model, plainly_trained(steps_of(data, 2, document_ids=True), label_smoothing=0.1))
+    assert_same_weights(trainer.model, plainly_trained(global_batches(data, 2, document_ids=True), label_smoothing=0.1))
 
 
 def test_a_batch_that_grows_far_keeps_its_steps_whole(data):
     sizes = {"global_batch_size": {0: 2, 1: 16}, "micro_batch_size": {0: 2, 2: 4}}
     trainer = trainer_of(data, args={"max_steps": 3}, **sizes)
     trainer.train()
-    batches = steps_of(data, 3, global_batch_size=sizes["global_batch_size"], document_ids=True)
+    batches = global_batches(data, 3, global_batch_size=sizes["global_batch_size"], document_ids=True)
     assert_same_weights(trainer.model, plainly_trained(batches))
 
 
@@ -182,7 +188,7 @@ def test_conversations_train_their_answers_alone_with_equal_weights(tmp_path):
     tokenize(chats, TokenizeSettings("bytes", chat_template=template))
     trainer = trainer_of(chats.root, args={"max_steps": 3}, packing="best_fit")
     trainer.train()
-    batches = steps_of(chats.root, 3, packing="best_fit", document_ids=True)
+    batches = global_batches(chats.root, 3, packing="best_fit", document_ids=True)
     assert any(row.eq(-100).all() for batch in batches for row in batch["labels"])
     assert_same_weights(trainer.model, plainly_trained(batches))
 
@@ -200,25 +206,25 @@ def test_a_checkpoint_in_the_middle_of_a_step_serves_that_step_again(data):
     trainer.add_callback(on("on_pre_optimizer_step", 3, lambda: trainer._save_checkpoint(trainer.model, None)))
     trainer.train()
     trainer_of(data, after).train(resume_from_checkpoint=True)
-    assert after.steps() == rows_by_step(steps_of(data, 6), 3)
+    assert after.steps() == expected_rows(data, 6, 3)
 
 
 def test_a_run_ends_with_its_data_or_its_steps_and_resumes_from_there(data):
     with pytest.warns(UserWarning, match="the data ended after 3 steps"):
         trainer_of(data, steps=3).train()
-    for expected in (rows_by_step(steps_of(data, 6), 3), {}):
+    for expected in (expected_rows(data, 6, 3), {}):
         trainer_of(data, after := Witness()).train(resume_from_checkpoint=True)
         assert after.steps() == expected
 
 
-@pytest.mark.filterwarnings("ignore:source .again. is new")
+@repeats_data
 def test_a_checkpoint_of_other_data_or_of_no_loader_is_refused_until_that_is_meant(data):
     trainer_of(data, args={"max_steps": 2}).train()
-    mixture = {"data": data, "again": Source(data, weight=3)}
+    mixture = with_new_source(data)
     with pytest.raises(CorpusError, match="remix=True"):
         trainer_of(mixture).train("out/checkpoint-2")
     trainer_of(mixture, after := Witness(), remix=True).train("out/checkpoint-2")
-    assert len(after.steps()) == 4 and after.steps() != rows_by_step(steps_of(data, 6), 2)
+    assert len(after.steps()) == 4 and after.steps() != expected_rows(data, 6, 2)
 
     path = Path("out/checkpoint-2/trainer_state.json")
     state = json.loads(path.read_text())
@@ -228,7 +234,7 @@ def test_a_checkpoint_of_other_data_or_of_no_loader_is_refused_until_that_is_mea
         trainer_of(data).train("out/checkpoint-2")
     for step in (2, 4):  # The second has a state, which overrides start_step.
         trainer_of(data, after := Witness(), start_step=2).train(f"out/checkpoint-{step}")
-        assert after.steps() == rows_by_step(steps_of(data, 6), step)
+        assert after.steps() == expected_rows(data, 6, step)
 
 
 @pytest.mark.parametrize(
