@@ -27,7 +27,8 @@ class TokenTrainer(Trainer):
 
     Args:
         model: A causal language model.
-        args: They must have `max_steps`. `per_device_train_batch_size` is the loader's `micro_batch_size`.
+        args: They must have `max_steps`. `per_device_train_batch_size` is the loader's `micro_batch_size`, and
+            `data_seed`, if it is set, the loader's `seed`.
         train_dataset: A path, a `Source`, or a mixture of them by name.
         eval_dataset: A workspace or a `Source`, whose validation split is read. A dict of them gives a loss for each.
         separate_documents: Whether attention stops at the borders of documents.
@@ -88,6 +89,7 @@ class TokenTrainer(Trainer):
             raise own_loss_needed()
 
     def _open(self, sources: settings.Sources, options: dict[str, Any], micro_batch_size: Any) -> "_Batches":
+        seed = {} if self.args.data_seed is None else {"seed": self.args.data_seed}
         loader = settings.open_loader(
             sources,
             options,
@@ -97,6 +99,7 @@ class TokenTrainer(Trainer):
             shift_labels=True,
             position_ids=self._separates,
             cu_seqlens=self._separates,
+            **seed,
         )
         return _Batches(loader, spare_label=self.compute_loss_func is not None)
 

@@ -174,6 +174,11 @@ def test_the_manual_trains_and_its_own_loss_gets_every_label(data):
     assert_same_weights(trainer.model, plainly_trained(global_batches(data, 2, document_ids=True), label_smoothing=0.1))
 
 
+def test_data_seed_seeds_the_loader(data):
+    trainer_of(data, seen := Witness(), args={"max_steps": 1, "data_seed": 7}).train()
+    assert seen.steps() == expected_rows(data, 1, seed=7) != expected_rows(data, 1)
+
+
 def test_a_batch_that_grows_far_keeps_its_steps_whole(data):
     sizes = {"global_batch_size": {0: 2, 1: 16}, "micro_batch_size": {0: 2, 2: 4}}
     trainer = trainer_of(data, args={"max_steps": 3}, **sizes)
@@ -247,6 +252,7 @@ def test_a_checkpoint_of_other_data_or_of_no_loader_is_refused_until_that_is_mea
         ({"auto_find_batch_size": True}, {}, "auto_find_batch_size"),
         ({}, {"micro_batch_size": 4}, "micro_batch_size=4 disagrees"),
         ({}, {"shift_labels": False}, "shift_labels=False disagrees"),
+        ({"data_seed": 7}, {"seed": 8}, "seed=8 disagrees"),
         ({}, {"exclude": iter(TAKEDOWN)}, "give a list"),
         ({"gradient_accumulation_steps": 2}, RAMP, "cannot hold under a schedule"),
         ({"eval_strategy": "steps"}, {"eval_dataset": "nowhere"}, "nowhere"),
