@@ -93,7 +93,8 @@ def test_a_process_group_that_contradicts_the_guess_stops_the_run(root, launch, 
         next(batches)
 
 
-@pytest.mark.parametrize("given", [{}, {"world_size": 1}, {"rank": 3, "world_size": 4}])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("given", [{}, {"world_size": 1}, {"rank": 1}, {"rank": 3, "world_size": 4}])
 def test_a_process_group_leaves_a_right_guess_and_a_given_rank_alone(root, launch, given):
     launch(SRUN)
     expected, loader = rows_of(TokenLoader(root, T, 8, steps=3, **given)), TokenLoader(root, T, 8, steps=3, **given)
@@ -106,3 +107,11 @@ def test_a_process_group_wins_over_the_variables(root, launch):
     with process_group(3, 4):
         loader = TokenLoader(root, T, 8)
     assert (loader.rank, loader.world_size) == (3, 4)
+
+
+@pytest.mark.parametrize("given", [{"rank": 1}, {"rank": 1, "world_size": 4}])
+def test_a_local_rank_in_place_of_the_groups_is_pointed_out(root, given):
+    """On the second of two nodes, it would repeat the first node's rows and skip its own."""
+    with process_group(3, 4), pytest.warns(UserWarning, match="rank=1 was given.*rank 3 of 4") as caught:
+        assert len(list(TokenLoader(root, T, 8, steps=2, **given))) == 2
+    assert len(caught) == 1

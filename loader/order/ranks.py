@@ -1,6 +1,7 @@
 """Which of a job's processes this one is. With a wrong answer, several of them would train on the same rows."""
 
 import os
+import warnings
 from dataclasses import dataclass
 
 from torch import distributed
@@ -91,12 +92,18 @@ class Ranks:
 
     def confirm(self) -> bool:
         """Whether the rank and size are certain now. It raises if a process group contradicts what was detected."""
-        if self.given_rank and self.given_size:
-            return True
+        is_given = self.given_rank and self.given_size
         if not _has_group():
-            return False
+            return is_given
         rank, size = distributed.get_rank(), distributed.get_world_size()
-        if size != self.size or (rank != self.rank and not self.given_rank):
+        if self.given_rank and size == self.size and rank != self.rank:  # Not an error, as ranks may be permuted.
+            warnings.warn(
+                f"rank={self.rank} was given, but the process group makes this rank {rank} of {size}. Unless each of "
+                f"the {size} processes gives another rank, rows are repeated and skipped. If it is the local rank, "
+                "leave it out; with tensor or pipeline parallelism, give the data-parallel world_size= too",
+                stacklevel=1,
+            )
+        if not is_given and (size != self.size or (rank != self.rank and not self.given_rank)):
             raise UsageError(
                 f"this loader took itself for rank {self.rank} of {self.size}, from {self.origin}, but the process "
                 f"group makes it rank {rank} of {size}",
