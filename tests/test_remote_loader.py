@@ -207,7 +207,7 @@ def test_where_works_on_an_unfiltered_workspace_once_its_columns_are_pushed(tmp_
     workspace, there = Workspace(prepare(tmp_path, [prose(0, 60)])), tmp_path / "there"
     push(workspace, there)
     with Folder(there) as server:
-        with pytest.raises(CorpusError, match="corpus stats"):
+        with pytest.raises(CorpusError, match=r"`corpus stats`.*`corpus push` it again"):
             run(Source(server.url, where="bytes > 500"))
         api.stats(workspace, "subset")
         push(workspace, there)

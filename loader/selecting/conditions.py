@@ -35,8 +35,10 @@ def _measured(shards: list[Shard], folder: Path) -> list[Shard]:
     lacking = [shard for shard in shards if not shard.measures]
     if absent := next((shard for shard in lacking if not _has_text(shard)), None):
         raise CorpusError(
-            f"where= needs the documents' columns, and for {absent.raw.name} there are neither columns nor raw text",
-            "run `corpus stats` in the workspace that has the raw shards, and copy or push its filter/measures too",
+            f"where= needs the documents' columns, but none are stored for {absent.raw.name}, and its raw text is "
+            "not here",
+            "run `corpus stats` in the workspace that has the raw shards, which stores them, and then `corpus push` "
+            "it again. For a copy that you made yourself, copy its folder filter/measures too",
         )
     if (size := sum(shard.raw.raw_bytes for shard in lacking)) > SLOW_TO_MEASURE:
         message = f"where= reads {format_size(size)} of raw shards for their fields, once, on one core"
