@@ -104,6 +104,21 @@ def _check_prepared(source: Source) -> None:
 
 
 def _check_raw(source: Source, options: Options) -> None:
+    """Refuse a source that is no workspace, if it is missing or is asked for what only a workspace has."""
+    first, raw = source.places[0], f"{source.shown} is raw"
+    is_there = any(mark in first for mark in ("://", *"*?[")) or user_path(first).exists()
+    require(is_there, f"there is no workspace, file or folder at {source.shown}")
+    require(
+        not Source(first).is_workspace,
+        f"{Source(first).shown} is a workspace, and a list holds raw files; make a Source for each workspace",
+    )
+    require(options.split == "train", f"{raw}, and has no validation split; `corpus tokenize` it")
+    require(source.subset is None, f"subset= chooses from a workspace, and {raw}; name its files in the path")
+    require(source.where is None, f"where= chooses from a workspace, and {raw}; `corpus tokenize` it")
+    require(source.lock is None, f"a lock pins a workspace, and {raw}; `corpus build --lock` it")
+
+
+def _warn_of_names_as_globs(source: Source, options: Options) -> None:
     """Only a warning, since a folder may hold a list of names that is not to be read as text."""
     if options.exclude is not None or not source.exclude:
         return
@@ -144,21 +159,10 @@ def _open(
     for name, source in sources.items():
         if source.is_workspace:
             prepared[name] = workspaces.open(source.places[0], options.split, source.lock, source.subset)
-            continue
-        if data := pushed(source):
+        elif data := pushed(source):
             prepared[name] = data
-            continue
-        is_there = any(mark in source.places[0] for mark in ("://", *"*?[")) or user_path(source.places[0]).exists()
-        require(is_there, f"there is no workspace, file or folder at {source.shown}")
-        require(options.split == "train", f"{source.shown} is raw, and has no validation split; `corpus tokenize` it")
-        require(
-            source.subset is None,
-            f"subset= chooses from a workspace, and {source.shown} is raw; name its files in the path",
-        )
-        require(
-            source.where is None, f"where= chooses from a workspace, and {source.shown} is raw; `corpus tokenize` it"
-        )
-        require(source.lock is None, f"a lock pins a workspace, and {source.shown} is raw; `corpus build --lock` it")
+        else:
+            _check_raw(source, options)
     vocabulary = _vocabulary(prepared, len(prepared) < len(sources), options)
 
     opened: Opened = {}
@@ -170,7 +174,7 @@ def _open(
             from loader.streamed.cache import Cache
             from loader.streamed.source import StreamedSource
 
-            _check_raw(source, options)
+            _warn_of_names_as_globs(source, options)
             cache = cache or Cache(options.cache_folder, options.cache_limit)
             with cache_errors(cache.folder):
                 opened[name] = StreamedSource(name, source, vocabulary, options, cache)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Real
 from typing import Any
 
 from corpus_cli.core.files import user_path
@@ -66,6 +67,15 @@ class Source:
         require(is_condition, "where must be a condition in SQL, as in where='score >= 3'")
         is_template = isinstance(self.chat_template, str | os.PathLike | None)
         require(is_template, "chat_template must be a .jinja file, the name of a template, or a template")
+        require(isinstance(self.lock, str | os.PathLike | None), "lock must be the path of a lock file")
+        require(isinstance(self.max_bad_fraction, Real), "max_bad_fraction must be a number from 0 to 1")
+        for name, globs in {"include": self.include, "exclude": self.exclude}.items():
+            # They are read more than once, which would spend an iterator, and their order is part of the state.
+            require(
+                isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs),
+                f"a Source's {name} must be a glob of files, or a list of them, as in ['*.jsonl']; "
+                "the names of documents to take out go in TokenLoader(..., exclude=)",
+            )
         weight_of("weight", self.weight)
         require_choice("on_exhausted", self.on_exhausted, ("repeat", "stop", "redistribute"))
         if self.max_epochs is not None:

@@ -47,7 +47,7 @@ def test_schedules_and_phases_from_json_give_the_same_run(root):
 
 def test_steps_may_be_ranges_arrays_and_tensors(root):
     every = labels(batches := loader(root))
-    for skip in (range(3, 6), np.array([[3, 5], [5, 6]])):
+    for skip in (range(3, 6), np.array([[3, 5], [5, 6]]), torch.tensor([[3, 6]])):
         assert labels(loader(root, skip=skip)) == every[:3] + every[6:]
     with pytest.raises(UsageError, match="skip must list ranges"):
         loader(root, skip=[range(0, 10, 5)])
@@ -71,6 +71,24 @@ def test_several_takedown_files_count_together(root, tmp_path):
 def test_a_workspace_refuses_what_only_raw_files_can_honour(root, name):
     with pytest.raises(UsageError, match=rf"Source\({name}=\.\.\.\) is for raw files"):
         loader(Source(root, **{name: "given.txt"}))
+
+
+@pytest.mark.parametrize("name", ["include", "exclude"])
+def test_globs_that_could_be_lost_on_the_way_are_refused(tmp_path, name):
+    """An iterator would be spent before the files are listed, and a set has another order in each process."""
+    write_shards(tmp_path / "raw", TEXTS)
+    for given in (iter(["*1.jsonl"]), {"*0.jsonl", "*1.jsonl"}, tmp_path / "takedown.txt"):
+        with pytest.raises(UsageError, match=f"{name} must be a glob of files, or a list"):
+            loader(Source(tmp_path / "raw", **{name: given}), tokenizer="bytes", cache_dir=tmp_path / "cache")
+
+
+def test_arguments_of_the_wrong_kind_are_named(root):
+    with pytest.raises(UsageError, match="lock must be the path of a lock file"):
+        loader(root, lock=True)
+    with pytest.raises(UsageError, match="max_bad_fraction must be a number"):
+        Source(root, max_bad_fraction="1%")
+    with pytest.raises(UsageError, match=r"is a workspace.*a Source for each"):
+        loader(Source([root, root]))
 
 
 def test_a_takedown_given_as_globs_of_a_raw_source_is_pointed_out(tmp_path):

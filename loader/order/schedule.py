@@ -115,9 +115,8 @@ class Schedule:
     def steps_in(self, spans: int) -> int:
         """The whole steps that the first spans fill."""
         tokens = spans * self.span
-        interval = self.intervals[
-            bisect_right(self.intervals, tokens, key=lambda interval: interval.tokens_before(interval.step)) - 1
-        ]
+        begun = bisect_right(self.intervals, tokens, key=lambda interval: interval.tokens_before(interval.step))
+        interval = self.intervals[begun - 1]
         return interval.step + (tokens // interval.context_length - interval.first_row) // interval.batch_size
 
     def steps_holding(self, spans: np.ndarray, starts: np.ndarray, stops: np.ndarray, end: int) -> np.ndarray:

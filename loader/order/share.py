@@ -23,7 +23,9 @@ class Shape(NamedTuple):
 
 def _merged(skip: Any) -> list[range]:
     usage = "skip must list ranges of steps with the stop left out, as in [(1000, 1010)]"
-    skip = [skip] if isinstance(skip, range) and skip else skip.tolist() if isinstance(skip, np.ndarray) else skip
+    if hasattr(skip, "tolist"):  # An array or a tensor.
+        skip = skip.tolist()
+    skip = [skip] if isinstance(skip, range) and skip else skip
     require(isinstance(skip := skip or (), Iterable), usage)
     pairs = [(entry.start, entry.stop) if isinstance(entry, range) and entry.step == 1 else entry for entry in skip]
     is_pairs = all(isinstance(pair, Sequence) and not isinstance(pair, range) and len(pair) == 2 for pair in pairs)
