@@ -159,7 +159,7 @@ def test_the_columns_that_find_stored_serve_without_the_raw_shards(root, tmp_pat
         path.unlink()
     same(served(source, cache_dir=tmp_path / "a"), served(Source(root, where="score > 1")))
     shutil.rmtree(copy / "filter")
-    with pytest.raises(CorpusError, match="neither columns nor raw text; run `corpus stats`"):
+    with pytest.raises(CorpusError, match="its raw text is not here; run `corpus stats`"):
         served(source, cache_dir=tmp_path / "b")
 
 
