@@ -141,3 +141,14 @@ def test_a_function_may_judge_a_conversation_by_its_messages_and_may_not_edit_it
     assert [text.messages for text in _current(workspace)] == [turns("c", "d", "e", "f")]
     with pytest.raises(CorpusError, match=r"line 5: shout failed on chat.jsonl:1: .* conversation cannot be edited"):
         api.filter(workspace, api.FilterSettings(python=(f"{code}:shout",)))
+
+
+def test_masking_keeps_the_escapes_of_arguments_that_are_json_text(tmp_path):
+    def chat(address):
+        function = {"name": "mail", "arguments": json.dumps({"body": f"Write to\n{address}"})}
+        call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+        return [{"role": "user", "content": f"I am {address}"}, call]
+
+    workspace = of_messages(tmp_path, [chat("josé@lee.org")])
+    api.filter(workspace, api.FilterSettings(mask_pii=True))
+    assert [text.messages for text in _current(workspace)] == [chat("email@example.com")]

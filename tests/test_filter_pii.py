@@ -1,6 +1,7 @@
 """Masking of e-mail and IP addresses."""
 
 import ipaddress
+import json
 import random
 import re
 
@@ -121,3 +122,18 @@ def test_long_runs_end_and_stay(unit):
     """At this length a quadratic scan would take hours."""
     text = unit * 500_000 + "@" + unit * 500_000
     assert masked(text)[0] == [text]
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_json_text_is_masked_as_the_strings_in_it_would_be(times):
+    def encoded(text):
+        for _ in range(times):
+            text = json.dumps({"body": text}).replace("<", "\\u003c")
+        return text
+
+    rng = random.Random(2)
+    addresses = ["ann@lee.org", "tom@ray.org", "josé@bücher.de", "émile@lee.org", "84.12.9.201"]
+    gaps = ["\n", "\t", "\r\n", "\f", " ", '"', "<", "系", "😀", "×", "\n2606:4700::1\n"]
+    texts = ["".join(rng.choice(gaps) + rng.choice(addresses) for _ in range(4)) for _ in range(300)]
+    plain, *counts = masked(*texts)
+    assert masked(*map(encoded, texts)) == (list(map(encoded, plain)), *counts)

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from corpus_cli.core.text.records import Utf8
+from corpus_cli.stages.filter.escapes import past_escape, unescaped, with_escaped_letters
 from corpus_cli.stages.filter.pii_kernels import EMAIL, IPV4, IPV6, find_candidates
 from corpus_cli.stages.kernels import preload
 
-VERSION = 1  # Of what is masked, and by what. It is all of this step's identity.
+VERSION = 2  # Of what is masked, and by what. It is all of this step's identity.
 CONTEXT = 48  # Bytes on each side of a candidate that the rules see.
 MAX_EMAIL = 254
 
@@ -148,12 +149,16 @@ def _edits(texts: Utf8) -> Iterator[_Edit]:
         for _, start, end, kind in candidates:
             if kind == EMAIL:
                 start = max(start, done)  # In a@b.com-c@d.com the second candidate begins inside the first address.
+                reach = max(done, start - MAX_EMAIL), min(last, end + MAX_EMAIL)
+                start, end = with_escaped_letters(text, reach[0], start, end, reach[1])
+                start = past_escape(text, done, start, end)
                 span = _email(bytes(text[start:end]))
             elif start < done:
                 continue
             else:
+                start = past_escape(text, done, start, end)
                 candidate = bytes(text[start:end])
-                before = bytes(text[max(first, start - CONTEXT) : start]).lower()
+                before = unescaped(bytes(text[max(first, start - CONTEXT) : start])).lower()
                 after = bytes(text[end : min(last, end + CONTEXT)]).lower()
                 if kind == IPV6:
                     span = _ipv6(candidate, before, after)
@@ -161,7 +166,7 @@ def _edits(texts: Utf8) -> Iterator[_Edit]:
                     span = (0, end - start) if _is_public_v4(candidate, before, after) else None
             if span:
                 start, done = start + span[0], start + span[1]
-                number = numbers[kind].setdefault(bytes(text[start:done]).lower(), len(numbers[kind]))
+                number = numbers[kind].setdefault(unescaped(bytes(text[start:done])).lower(), len(numbers[kind]))
                 yield _Edit(document, start, done, kind, _stand_in(kind, number))
 
 
