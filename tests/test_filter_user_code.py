@@ -1,12 +1,14 @@
 """A user's function as a filter."""
 
+import copy
+import json
 import pickle
 from pathlib import Path
 
 import pytest
 
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.stages.filter.user_code import describe_function, run
+from corpus_cli.stages.filter.user_code import Document, describe_function, run
 
 
 def write(folder, source):
@@ -116,3 +118,25 @@ def test_what_it_prints_goes_to_stderr(tmp_path, capfd):
     print("ours")
     printed = capfd.readouterr()
     assert (printed.out, printed.err) == ("ours\n", "a\nb\nc\n")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("f.pop('meta')", "f.popitem()", "f.clear()", "f |= {'a': 1}", "f['meta']['a'] = 1", "del tags[0]"),
+        *("tags.append(1)", "tags.reverse()", "tags += [1]", "tags[0] = 1", "tags[1].clear()", "d['meta'].clear()"),
+    ],
+)
+def test_no_change_to_the_fields_is_silently_lost_and_a_copy_may_be_changed(change):
+    record = {"meta": {"tags": ["b", {"a": 1}]}}
+    document = Document("a:1", "one", copy.deepcopy(record))
+    with pytest.raises(TypeError, match="fields cannot be changed"):
+        exec(change, {"d": document, "f": document.fields, "tags": document.fields["meta"]["tags"]})
+    mine = copy.deepcopy(document.fields)
+    exec(change, {"d": mine, "f": mine, "tags": mine["meta"]["tags"]})
+    assert mine != record == json.loads(json.dumps(document.fields))
+
+
+def test_a_function_reads_fields_of_the_deepest_nesting():
+    record = json.loads('{"a":' * 500 + "1" + "}" * 500)
+    assert Document(fields=record).fields == record

@@ -42,16 +42,37 @@ class _Columns(UserDict[str, Value]):
         self.data[name] = mend(value) if isinstance(value, str) else kind(value) if kind and not is_missing else None
 
 
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("messages and fields cannot be changed; assign document.text or document.columns[NAME]")
+
+
 class _Fields(dict[str, Any]):
     """A real dict, so that `json.dumps` takes it. A change would be lost, so it is refused."""
 
-    def __setitem__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("fields cannot be changed; assign document.text or document.columns[NAME]")
-
-    __delitem__ = update = setdefault = __setitem__
+    __setitem__ = __delitem__ = __ior__ = update = setdefault = pop = popitem = clear = _refuse
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
+
+
+class _Items(list[Any]):
+    """The same for a list in a field."""
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
+
+
+def _read_only(value: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    items = []
+    # A comprehension or a map takes a second frame for each level, and a record may have 500 levels.
+    for item in value.values() if isinstance(value, dict) else value:
+        items.append(_read_only(item))
+    return _Fields(zip(value, items)) if isinstance(value, dict) else _Items(items)
 
 
 class Document:
@@ -82,7 +103,7 @@ class Document:
     __slots__ = ("_columns", "_fields", "_name", "_reason", "_text")
 
     def __init__(self, name: str = "", text: str = "", fields: Mapping[str, Any] | None = None) -> None:
-        self._name, self._text, self._fields, self._columns = name, text, _Fields(fields or {}), _Columns()
+        self._name, self._text, self._fields, self._columns = name, text, dict(fields or {}), _Columns()
         self._reason: str | None = None
 
     @property
@@ -91,11 +112,13 @@ class Document:
 
     @property
     def fields(self) -> Mapping[str, Any]:
+        if not isinstance(self._fields, _Fields):  # Only now, since it visits every value.
+            self._fields = _read_only(self._fields)
         return self._fields
 
     @property
     def messages(self) -> Sequence[Mapping[str, Any]] | None:
-        return tuple(map(_Fields, self._text.messages)) if isinstance(self._text, Conversation) else None
+        return tuple(map(_read_only, self._text.messages)) if isinstance(self._text, Conversation) else None
 
     @property
     def reason(self) -> str | None:
