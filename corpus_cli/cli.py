@@ -87,6 +87,14 @@ def make_app(wanted: str = "") -> typer.Typer:
     return app
 
 
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every command, for a program that imports it. It is made on first use, so `main` does not pay."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    app = globals()["app"] = make_app()
+    return app
+
+
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, whose threads spin at start-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's notice stops as cleanly as Ctrl-C.
