@@ -70,7 +70,10 @@ def _convert(name: str, values: dict[str, Any], kind: type[S]) -> S:
     try:
         return msgspec.convert({key: values[key] for key in kind.__struct_fields__ if key in values}, kind)
     except msgspec.ValidationError as error:
-        raise UsageError(f"[{name}] " + re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error))) from None
+        problem = re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error))
+        quoted = re.search(r"Expected `(int|float|bool)( \| null)?`, got `str`", problem)
+        fix = f"write {'true or false' if quoted[1] == 'bool' else 'a number'}, without quotes" if quoted else ""
+        raise UsageError(f"[{name}] {problem}", fix) from None
 
 
 def _beside(folder: Path, place: str) -> str:
@@ -79,7 +82,7 @@ def _beside(folder: Path, place: str) -> str:
 
 
 def _download(name: str, values: dict[str, Any], folder: Path) -> DownloadSettings:
-    require(isinstance(values.get("no_dedup", False), bool), f"[{name}] no-dedup must be true or false")
+    require(isinstance(values.get("no_dedup", False), bool), f"[{name}] no-dedup must be true or false, without quotes")
     download = _convert(name, values, DownloadSettings)
     return replace(
         download,

@@ -132,7 +132,8 @@ def test_the_workspace_comes_from_the_flag_or_else_the_environment(monkeypatch):
         ("download urls.txt --max-record-size=", 2, "not a size"),
         ("download urls.txt --executor rya", 2, "did you mean 'ray'"),
         ("download urls.txt --ray-address auto", 2, "--executor ray"),
-        ("download urls.txt --dir urls.txt", 1, "urls.txt"),
+        ("download urls.txt --dir urls.txt", 1, "urls.txt is a file, and a workspace is a folder; name a folder"),
+        ("download urls.txt --dir urls.txt/data", 1, "urls.txt is a file"),
         ("dedup --threshold 80", 2, "0.8 means 80%"),
         ("dedup --threshold nan", 2, "--threshold"),
         ("dedup --bands 7", 2, "must divide"),
@@ -160,7 +161,8 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_prune_shows_its_files_first_and_asks_on_a_terminal(built):
     old = sorted(Path("data/tokens").glob("*.h5"))
     run("tokenize --bos-token <bos>")
-    assert old[0].name in run("prune --dry-run").stderr
+    dry = run("prune --dry-run")
+    assert old[0].name in dry.stderr and dry.stdout.startswith("Would delete ")
     status, shown = on_terminal("prune", typed=b"n\n")
     assert status == 0 and shown.index(old[0].name) < shown.index("Delete") and all(map(Path.exists, old))
     assert summary("prune --yes")["deleted"] and not any(map(Path.exists, old))
@@ -231,3 +233,33 @@ def test_each_command_has_help_the_common_flags_and_its_place_in_the_manual(name
     assert examples
     for example in examples:  # The parser refuses an unknown flag, a wrong value or a missing argument.
         COMMANDS[name].make_context(name, shlex.split(example))
+
+
+def test_help_is_a_command_and_names_each_value_by_its_kind():
+    assert run("help").stdout == run("help help").stdout == run("--help").stdout
+    shown = run("help dedup").stdout
+    assert shown == run("dedup --help").stdout and "--decontaminate FILE" in shown and "--bands N" in shown
+
+
+def test_a_program_can_import_the_app_with_every_command():
+    from corpus_cli import cli
+    from corpus_cli.cli import app
+
+    assert app is cli.app and list(get_command(app).commands) == list(COMMANDS)
+    assert not hasattr(cli, "ap")
+
+
+def test_tokenizing_no_documents_is_warned_of():
+    Path("header.csv").write_text("id,text\n")
+    Path("recipe.toml").write_text(
+        '[download]\nsources = "header.csv"\nno-dedup = true\n[tokenize]\ntokenizer = "bytes"'
+    )
+    for line in ("build recipe.toml", "tokenize"):
+        assert "Warning: there are no documents" in run(line).stderr
+    run("download urls.txt --no-dedup --dir full")
+    assert "Warning" not in run("tokenize --tokenizer bytes --dir full").stderr
+
+
+def test_bytes_in_capitals_is_not_looked_for_on_the_hub(hub):
+    run("download urls.txt --no-dedup")
+    assert "did you mean 'bytes'?" in summary("tokenize --tokenizer BYTES", 1)["error"]

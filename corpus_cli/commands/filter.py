@@ -71,7 +71,9 @@ def _adjustments(last: FilterSettings, flags: dict[str, Any]) -> dict[str, Any]:
 def filter(
     block_urls: Annotated[Several, Option(metavar="FILE", help="Domains, hosts or URL prefixes to remove.")] = None,
     normalize: Annotated[str | None, Option(metavar="nfc", help="Bring the text to this Unicode form.")] = None,
-    language: Annotated[Several, Option(metavar="en,de", help="The languages to keep; any only adds columns.")] = None,
+    language: Annotated[
+        Several, Option(metavar="en,de", help="The languages to keep. `any` keeps all, and only adds the columns.")
+    ] = None,
     language_model: Annotated[
         str | None, Option(metavar="MODEL", help="A fastText file or Hub name.", show_default="the bundled one")
     ] = None,

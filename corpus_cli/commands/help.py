@@ -30,8 +30,13 @@ _VALUES = {
     **dict.fromkeys(("memory", "max_record_size", "slurm_memory"), "SIZE"),
     **dict.fromkeys(("patience", "timeout"), "SECONDS"),
     **dict.fromkeys(("where", "by"), "SQL"),
-    **dict.fromkeys(("num_perm", "sample", "limit"), "N"),
-    "lock": "FILE",
+    **dict.fromkeys(("num_perm", "sample", "limit", "bands", "retries", "workers", "seed", "slurm_cpus"), "N"),
+    **dict.fromkeys(("shingle_width", "decontaminate_width", "passage_width"), "N"),
+    **dict.fromkeys(("executor", "engine", "extractor", "subset", "slurm_partition", "slurm_account"), "NAME"),
+    **dict.fromkeys(("lock", "decontaminate"), "FILE"),
+    "threshold": "FRACTION",
+    "separator": "TEXT",
+    "slurm_option": "KEY=VALUE",
     "out": "PATH",
 }
 
@@ -67,6 +72,11 @@ class Command(TyperCommand):
 
 
 class Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args[:1] == ["help"]:
+            args = [*(word for word in args[1:2] if word != "help"), "--help"]
+        return super().parse_args(ctx, args)
+
     def format_help(self, ctx: Any, formatter: Any) -> None:
         formatter.write_usage(ctx.command_path, "COMMAND [FLAGS]")
         formatter.write_paragraph()

@@ -91,6 +91,14 @@ def dedup(
     display.result(as_json, *summaries.dedup_result(done))
 
 
+def _warn_if_empty(manifest: TokenizeManifest) -> None:
+    if not manifest.documents:
+        display.tell(
+            "Warning: there are no documents, so there is nothing to train on. "
+            "`corpus status` shows whether the sources had no records, or which step removed them."
+        )
+
+
 def tokenize(
     tokenizer: Annotated[
         str | None, setting(TokenizeSettings, "tokenizer", "A Hub name, a tokenizer.json, a folder, or bytes.")
@@ -132,6 +140,7 @@ def tokenize(
     )
     with display.progress() as progress:
         done = tokenize(workspace, settings, executors(workspace, executor, ray_address, workers, slurm)[0], progress)
+    _warn_if_empty(done.manifest)
     display.result(as_json, *summaries.tokenize_result(done))
 
 
@@ -163,6 +172,7 @@ def build(
     computing, transfers = executors(workspace, executor, ray_address, workers, slurm)
     with display.progress() as progress:
         done = build(workspace, plan, computing, progress, transfers)
+    _warn_if_empty(done.manifest)
     summary, text = summaries.tokenize_result(done)
     display.result(as_json, summary, text + "\nEvery manifest matches the lock." * bool(lock))
 

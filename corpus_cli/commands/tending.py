@@ -65,7 +65,8 @@ def prune(
     if deletes:
         prune(workspace, list(sizes))
     summary = {"files": list(map(workspace.relative, sizes)), "bytes": sum(sizes.values()), "deleted": deletes}
-    display.result(as_json, summary, f"{'Deleted' if deletes else 'Left'} {amount}." if sizes else "Nothing to prune.")
+    outcome = "Deleted" if deletes else "Would delete" if dry_run else "Left"
+    display.result(as_json, summary, f"{outcome} {amount}." if sizes else "Nothing to prune.")
 
 
 def report(

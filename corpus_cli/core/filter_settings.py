@@ -27,7 +27,7 @@ class FilterSettings(Settings, frozen=True):
     Args:
         block_urls: Files of domains, hosts or URL prefixes, one on each line.
         normalize: "nfc" brings the text to that Unicode form.
-        language: The languages to keep, such as `("en", "de")`. `("any",)` only adds the columns.
+        language: The languages to keep, such as `("en", "de")`. `("any",)` keeps all, and only adds the columns.
         language_model: A fastText file or Hub name, in place of the bundled model.
         rules: Rule sets: "gopher", "c4" or "fineweb".
         set: Changes to single rules, such as `("gopher_short_doc=30", "curly_bracket=off")`.

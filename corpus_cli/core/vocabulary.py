@@ -167,6 +167,8 @@ def find_vocabulary(name: str, eos_token: str | None, bos_token: str | None, fol
     name = absolute(name)
     if name == BYTES:
         return _vocabulary(name, BYTES, BYTE_SPECIALS, eos_token or "<eos>", bos_token)
+    if name.strip().lower() in (BYTES, "byte"):
+        raise CorpusError(f"there is no tokenizer {name!r}", f"did you mean {BYTES!r}?")
     name, data, configs = read_tokenizer(name)
     ids, post_processor = read_spec(name, data)
     try:

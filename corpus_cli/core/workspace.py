@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from corpus_cli.core import manifest as manifests
 from corpus_cli.core import overrides
 from corpus_cli.core.chain import Chain
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.files import locked, user_path, write_bytes, write_json
 from corpus_cli.core.lock import Lock, read_lock
 from corpus_cli.core.manifest import DedupManifest, DownloadManifest, M, Manifest, TokenizeManifest
@@ -91,6 +91,8 @@ class Workspace:
         if self._writing:
             yield
             return
+        if file := next((path for path in (self.root, *self.root.parents) if path.is_file()), None):
+            raise CorpusError(f"{file} is a file, and a workspace is a folder", ("name a folder with ", Flag("dir")))
         if self.is_read_only:
             raise CorpusError(f"{self.root} is read-only, and this command writes there", "work on a copy of it")
         with ExitStack() as stack:
