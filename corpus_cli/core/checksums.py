@@ -9,7 +9,9 @@ The CRC is stored XORed with those counts and with a key that is made from the m
 fails as damaged data does, and so does another token file that comes with checksums of its own.
 """
 
+import io
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +81,9 @@ def _entries(path: Path, file: TokenFile, vocabulary: Vocabulary) -> Iterator[np
     crc, done, crcs = 0, 0, [0]
     with path.open("rb") as stream:
         for chunk in read_range(stream, 0, layout.file_bytes):
-            crcs += [crc := crc32(chunk[start : start + BLOCK], crc) for start in range(0, len(chunk), BLOCK)]
+            running = [crc]  # `map` takes each block's starting value from the list that it fills.
+            running.extend(map(crc32, iter(partial(io.BytesIO(chunk).read, BLOCK), b""), running))
+            crc, crcs = running[-1], crcs + running[1:]
             cuts = ((np.arange(done, done + len(crcs)) * BLOCK - layout.tokens) // width).clip(0, file.token_count)
             ended = offsets[1:].searchsorted(cuts, "right")
             begun = cuts - offsets[ended] if is_delimited else np.full_like(cuts, NO_DELIMITER)

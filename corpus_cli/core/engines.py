@@ -15,7 +15,7 @@ import tokenizers
 from corpus_cli.core.checked_gigatoken import SAMPLE_CHARACTERS, CheckedGigatoken
 from corpus_cli.core.errors import CorpusError, Flag, Words
 from corpus_cli.core.manifest import Vocabulary
-from corpus_cli.core.memory import room_for
+from corpus_cli.core.memory import MIN_CHECKED, room_for
 from corpus_cli.core.vocabulary import BYTES, copy_path
 
 Encode = Callable[[list[str]], list[np.ndarray]]
@@ -187,7 +187,8 @@ def _by_gigatoken(path: Path, dtype: str, shard: str, texts: list[str], numbers:
 
 def _is_prose(text: str) -> bool:
     """Whether its words are of a usual length, on average."""
-    return 3 * text.count(" ") <= len(text) <= 12 * text.count(" ")
+    spaces = text.count(" ")
+    return 3 * spaces <= len(text) <= 12 * spaces
 
 
 def encoder(
@@ -204,7 +205,8 @@ def encoder(
     prose, worst = MEMORY_MULTIPLES[kind]
 
     def within_memory(texts: list[str], numbers: Sequence[int]) -> list[np.ndarray]:
-        with room_for(shard, numbers, texts, prose if _is_prose(max(texts, key=len, default="")) else worst):
+        longest = max(texts, key=len, default="")
+        with room_for(shard, numbers, texts, prose if len(longest) >= MIN_CHECKED and _is_prose(longest) else worst):
             return (
                 _by_gigatoken(path, vocabulary.dtype, shard, texts, numbers) if kind == "gigatoken" else encode(texts)
             )

@@ -4,6 +4,7 @@ Plain JSONL goes straight to a cursor's line, and Parquet to its row group. Comp
 line, and any other format is read again from its start. Nothing before the cursor is tokenized.
 """
 
+import codecs
 import dataclasses
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -100,7 +101,8 @@ class _Resuming(Reader):
 
 
 def _bytes_in(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode())
+    """Unlike `encode`, this leaves the UTF-8 with the string, where the tokenizer finds it."""
+    return len(text) if text.isascii() else codecs.readbuffer_encode(text)[1]
 
 
 class Reading:

@@ -7,7 +7,9 @@ import bz2
 import io
 import lzma
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import zstandard
@@ -18,41 +20,27 @@ from corpus_cli.core.files import CHUNK
 
 HEAD_BYTES = 1 << 16
 MAX_LAYERS = 3
-_FAULTS: Any = (zstandard.ZstdError, igzip_lib.IsalError, lzma.LZMAError, OSError)
-
-
-class _Zstd:
-    """One frame, with the interface of the other decompressors."""
-
-    SLICE = 2048  # The output cannot be capped, and zeros expand 32,000-fold.
-
-    def __init__(self) -> None:
-        self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-        self._input = memoryview(b"")
-        self.eof, self.needs_input, self.unused_data = False, True, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        rest, frame, parts = memoryview(data) if data else self._input, self._frame, []
-        while rest and max_length > 0 and not frame.eof:
-            parts.append(frame.decompress(rest[: self.SLICE]))
-            rest, max_length = rest[self.SLICE :], max_length - len(parts[-1])
-        self._input, self.needs_input, self.eof = rest, not rest, frame.eof
-        if frame.eof:
-            self.unused_data = frame.unused_data + rest
-        return b"".join(parts)
-
-
-def _gzip() -> Any:
-    return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
-
-
-_CODECS: dict[str, tuple[bytes, Callable[[], Any]]] = {
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _Zstd),
-    "gzip": (rb"\x1f\x8b", _gzip),
-    "xz": (rb"\xfd7zXZ\x00", lzma.LZMADecompressor),
-    "bz2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor),
+_ZSTD_FRAME, _SKIPPABLE_FRAME = b"\x28\xb5\x2f\xfd", rb"[\x50-\x5f]\x2a\x4d\x18"
+_MAGIC = {
+    "zstd": re.escape(_ZSTD_FRAME) + b"|" + _SKIPPABLE_FRAME,
+    "gzip": rb"\x1f\x8b",
+    "xz": rb"\xfd7zXZ\x00",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
 }
-COMPRESSED = re.compile(b"|".join(magic for magic, _ in _CODECS.values()))
+COMPRESSED = re.compile(b"|".join(_MAGIC.values()))
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
+    "xz": lzma.LZMADecompressor,
+    "bz2": bz2.BZ2Decompressor,
+}
+
+
+def _damaged(codec: str, name: str, reason: object) -> CorpusError:
+    return CorpusError(f"it is damaged, not valid {codec} ({reason})", "get a sound copy", file=name)
+
+
+def _truncated(codec: str, name: str) -> CorpusError:
+    return CorpusError(f"it is truncated, as its {codec} stream has no end", "get a whole copy", file=name)
 
 
 def _inflate(stream: BinaryIO, codec: str, name: str) -> Iterator[bytes]:
@@ -60,24 +48,19 @@ def _inflate(stream: BinaryIO, codec: str, name: str) -> Iterator[bytes]:
     while data or (data := stream.read(HEAD_BYTES)):
         if not (data := data.lstrip(b"\0")):  # Padding between members is allowed.
             continue
-        decoder = _CODECS[codec][1]()
+        decoder = _DECOMPRESSORS[codec]()
         while True:
             try:
                 output = decoder.decompress(data, CHUNK)
-            except _FAULTS as error:
-                if "Dictionary mismatch" in str(error):  # As the Internet Archive's .warc.zst files are.
-                    fix = "unpack it first, with `zstd -d -D DICTIONARY`"
-                    raise CorpusError("it is compressed with a zstd dictionary", fix, file=name) from None
-                raise CorpusError(
-                    f"it is damaged, not valid {codec} ({error})", "get a sound copy", file=name
-                ) from None
+            except (igzip_lib.IsalError, lzma.LZMAError, OSError) as error:
+                raise _damaged(codec, name, error) from None
             yield output
             if decoder.eof:
                 break
             hungry = decoder.needs_input
             data = stream.read(HEAD_BYTES) if hungry else b""
             if hungry and not data and not output:
-                raise CorpusError(f"it is truncated, as its {codec} stream has no end", "get a whole copy", file=name)
+                raise _truncated(codec, name)
         data = decoder.unused_data
 
 
@@ -88,8 +71,8 @@ def ungzip(stream: BinaryIO, name: str) -> Iterator[bytes]:
 class _Chunks(io.RawIOBase):
     """An iterator of chunks as a stream."""
 
-    def __init__(self, first: bytes, chunks: Iterator[bytes]) -> None:
-        self._rest, self._chunks, self._position = memoryview(first), chunks, 0
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._rest, self._chunks, self._position = memoryview(b""), chunks, 0
 
     def readable(self) -> bool:
         return True
@@ -98,14 +81,73 @@ class _Chunks(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        while not self._rest:
-            if (chunk := next(self._chunks, None)) is None:
-                return 0
-            self._rest = memoryview(chunk)
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        self._position += count
-        return count
+        filled = 0
+        while filled < len(buffer):
+            if not self._rest:
+                if (chunk := next(self._chunks, None)) is None:
+                    break
+                self._rest = memoryview(chunk)
+            count = min(len(buffer) - filled, len(self._rest))
+            buffer[filled : filled + count], self._rest = self._rest[:count], self._rest[count:]
+            filled += count
+        self._position += filled
+        return filled
+
+
+def _whole_frames(stream: BinaryIO, name: str) -> Iterator[bytes]:
+    """A zstd stream's bytes, less any padding. It follows the frames and blocks of RFC 8878 to see that each ends."""
+    source = io.BufferedReader(_Chunks(iter(partial(stream.read, HEAD_BYTES), b"")))
+
+    def passed(count: int) -> Generator[bytes, None, int]:
+        """So many bytes go to the decoder, which may refuse them. It returns a field's value, from the last four."""
+        data = b""
+        while count:
+            if not (data := source.read(min(count, CHUNK))):
+                raise _truncated("zstd", name)
+            count -= len(data)
+            yield data
+        return int.from_bytes(data[-4:], "little")
+
+    while ahead := source.peek():
+        if padding := len(ahead) - len(ahead.lstrip(b"\0")):
+            source.read(padding)
+            continue
+        magic = (yield from passed(4)).to_bytes(4, "little")
+        if re.match(_SKIPPABLE_FRAME, magic):
+            yield from passed((yield from passed(4)))
+            continue
+        flags = yield from passed(1)
+        yield from passed(zstandard.frame_header_size(magic + bytes([flags])) - 5)
+        is_last = False
+        while not is_last:
+            header = yield from passed(3)
+            is_last, is_one_byte_repeated = bool(header & 1), header >> 1 & 3 == 1
+            yield from passed(1 if is_one_byte_repeated else header >> 3)
+        yield from passed(4 if flags & 4 else 0)  # The checksum.
+
+
+class _Zstd(io.RawIOBase):
+    """It decompresses straight into the caller's buffer, which takes a fifth less time than making chunks."""
+
+    def __init__(self, stream: BinaryIO, name: str) -> None:
+        frames, self._name = _whole_frames(stream, name), name
+        source: Any = SimpleNamespace(read=lambda _: next(frames, b""))
+        self._reader = zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(source, read_across_frames=True)
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._reader.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._reader.readinto(buffer)
+        except zstandard.ZstdError as error:
+            if "Dictionary mismatch" in str(error):  # As the Internet Archive's .warc.zst files are.
+                fix = "unpack it first, with `zstd -d -D DICTIONARY`"
+                raise CorpusError("it is compressed with a zstd dictionary", fix, file=self._name) from None
+            raise _damaged("zstd", self._name, error) from None
 
 
 def decompressed(file: BinaryIO, name: str) -> tuple[bytes, BinaryIO]:
@@ -114,11 +156,10 @@ def decompressed(file: BinaryIO, name: str) -> tuple[bytes, BinaryIO]:
     head, stream = file.read(HEAD_BYTES), file
     file.seek(0)
     for _ in range(MAX_LAYERS + 1):
-        codec = next((codec for codec, (magic, _) in _CODECS.items() if re.match(magic, head)), None)
+        codec = next((codec for codec, magic in _MAGIC.items() if re.match(magic, head)), None)
         if codec is None:
             return head, stream
-        chunks, head = _inflate(stream, codec, name), b""
-        while len(head) < HEAD_BYTES and (chunk := next(chunks, None)) is not None:
-            head += chunk
-        stream, head = io.BufferedReader(_Chunks(head, chunks), HEAD_BYTES), head[:HEAD_BYTES]
+        content = _Zstd(stream, name) if codec == "zstd" else _Chunks(_inflate(stream, codec, name))
+        stream = buffered = io.BufferedReader(content, HEAD_BYTES)
+        head = buffered.peek()  # Both fill the buffer that they are given.
     raise CorpusError(f"it is compressed more than {MAX_LAYERS} times over", "unpack it first", file=name)
