@@ -62,6 +62,8 @@ class Warmer:
                     self._cache.warm(entry, since)
                     with self._guard:  # The block that is needed first has had the processor to itself.
                         self._start_workers(0 if stop.is_set() else threads)
+                        if self._wanted is not done:
+                            break
 
     def stop(self) -> None:
         self._stop.set()
