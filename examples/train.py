@@ -113,6 +113,8 @@ def main() -> None:
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         batches.load_state_dict(saved["loader"], remix=args.remix)
+        if batches.step >= args.steps and batches.rank == 0:
+            print(f"{args.checkpoint} is at step {batches.step} already; raise --steps to go on")
     parallel = nn.parallel.DistributedDataParallel(model) if distributed.is_initialized() else None
 
     for step, micro_batches in batches.by_step():

@@ -43,16 +43,16 @@ def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: i
         count = max_rows = min(max_rows, REMOTE_LOOKAHEAD)
     while steps := share.steps_from(step, count, order.steps):
         order.check_step(steps.start + 1)
-        stage, shape = schedule.at(steps.start), share.shape(schedule, steps.start)
+        interval, shape = schedule.at(steps.start), share.shape(schedule, steps.start)
         stop = min([schedule.max_steps, *changes[bisect_right(changes, steps.start) :][:1]])
-        steps = steps[: min(stop - steps.start, max(1, max_rows * share.ranks // stage.batch_size))]
+        steps = steps[: min(stop - steps.start, max(1, max_rows * share.ranks // interval.batch_size))]
         # A streamed source must not wait for a window that the trainer does not need yet.
         if len(steps) > 1 and not order.stays_in_windows(sources, steps.stop):
             count = len(steps) // 2
             continue
-        wanted = share.rows(stage, steps)
-        is_cut = stage.context_length < schedule.span or (stage.served and steps.start == stage.step)
-        cut = Cut(wanted, stage, schedule.span) if is_cut else None
+        wanted = share.rows(interval, steps)
+        is_cut = interval.context_length < schedule.span or (interval.served and steps.start == interval.step)
+        cut = Cut(wanted, interval, schedule.span) if is_cut else None
         try:
             rows = order.read(cut.spans if cut else wanted, span_format.needs_stretches)
             order.follow(steps.stop)
@@ -60,7 +60,9 @@ def make_batches(order: Order, share: Share, span_format: BatchFormat, eos_id: i
             order.rebuild_mixture()
             continue
         after = order.source_states(steps.stop)
-        row_format = replace(span_format, context_length=stage.context_length, micro_batch_size=shape.micro_batch_size)
+        row_format = replace(
+            span_format, context_length=interval.context_length, micro_batch_size=shape.micro_batch_size
+        )
         micro_batches = shape.accumulation_steps
         for index, batch in enumerate(cut.batches(rows, row_format, eos_id) if cut else row_format.batches(rows)):
             if index >= served:

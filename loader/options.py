@@ -13,6 +13,8 @@ from loader.arguments import whole_number
 from loader.source import Source, StrPath
 from loader.threads import cached_property
 
+SPLITS = ("train", "validation")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -37,7 +39,7 @@ class Options:
 
     def __post_init__(self) -> None:
         require_choice("packing", self.packing, ("concat", "best_fit"))
-        require_choice("split", self.split, ("train", "validation"))
+        require_choice("split", self.split, SPLITS)
         require_choice("engine", self.engine, ENGINES)
         is_named = isinstance(self.tokenizer, str | os.PathLike | None)
         require(is_named, "tokenizer must be a Hub name, a path, or 'bytes'")

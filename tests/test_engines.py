@@ -95,21 +95,23 @@ def test_a_missing_gigatoken_says_how_to_get_it(tmp_path, monkeypatch, small_bpe
 
 
 @pytest.mark.parametrize("engine", ["auto", "tokenizers", "gigatoken"])
-def test_the_loader_says_once_which_engine_it_has_beside_transformers(tmp_path, small_bpe, beside_transformers, engine):
+def test_the_loader_warns_only_of_the_slow_engine(tmp_path, small_bpe, beside_transformers, caplog, engine):
     sources = dict(zip("ab", write_shards(tmp_path / "raw", [prose(0, 20), prose(1, 20)])))
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, caplog.at_level("INFO", "corpus"):
         warnings.simplefilter("default")
         take(stream(sources, tmp_path / "cache", tokenizer=small_bpe, engine=engine), 50)
-    line = {"auto": "The engine is gigatoken", "tokenizers": "use engine='auto'", "gigatoken": "engine"}[engine]
-    assert sum(line in str(warning.message) for warning in caught) == (engine != "gigatoken")
+    lines = [str(warning.message) for warning in caught if "engine" in str(warning.message)]
+    assert len(lines) == (engine == "tokenizers")
+    assert all("use engine='auto'" in line and "install gigatoken" not in line for line in lines)
+    assert ("The engine is gigatoken" in caplog.text) == (engine == "auto")
 
 
 @pytest.mark.parametrize(
     ("case", "line"),
     [
         ("sound", "The engine is gigatoken, checked against tokenizers"),
-        ("missing", "is the engine, as gigatoken is not installed"),
-        ("faulty", "is the engine, as gigatoken and tokenizers give different ids for the probe"),
+        ("missing", "which is slow: gigatoken is not installed"),
+        ("faulty", "which is slow: gigatoken and tokenizers give different ids for the probe"),
     ],
 )
 def test_auto_takes_gigatoken_only_where_it_passes(tmp_path, monkeypatch, small_bpe, beside_transformers, case, line):

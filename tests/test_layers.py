@@ -64,6 +64,7 @@ def test_help_imports_nothing_heavy(arguments):
 def test_a_build_imports_neither_torch_nor_the_loader(tmp_path):
     write_shards(tmp_path / "in", [prose(1, 5)])
     (tmp_path / "recipe.toml").write_text('[download]\nsources = "in"\n[tokenize]\ntokenizer = "bytes"')
+    prepare(tmp_path / "first", [prose(1, 5)], dedup=True)  # While numba compiles, it imports other packages' plug-ins.
     found = imported_by("-m", "corpus_cli", "build", tmp_path / "recipe.toml", "--dir", tmp_path / "data")
     assert "h5py" in found and not found & {"torch", "loader", "ray", "pyarrow"}
 

@@ -208,7 +208,7 @@ def test_bad_records_within_the_allowance_are_counted_and_warned_of(tmp_path):
 
 
 @pytest.mark.tokenizers
-@pytest.mark.filterwarnings("ignore:tokenizers .* is slow")
+@pytest.mark.filterwarnings("ignore:The engine is .* slow")
 def test_both_engines_stream_the_ids_of_tokenizers_from_entries_of_their_own(tmp_path, gpt2):
     texts = [*prose(0, 20, (1, 6)), "naïve 👨‍👩‍👧 明天"]
     source = Source(write_shards(tmp_path / "raw", [texts])[0], max_epochs=1)
@@ -217,3 +217,22 @@ def test_both_engines_stream_the_ids_of_tokenizers_from_entries_of_their_own(tmp
         options = {"context_length": len(ids) - 1, "global_batch_size": 1, "tokenizer": gpt2, "engine": engine}
         assert take(stream(source, tmp_path / "cache", **options)).tolist() == [[ids]]
         assert len(list(tmp_path.glob("cache/blocks/*"))) == count
+
+
+def test_a_folder_with_too_many_bad_files_is_refused_on_every_loop(tmp_path):
+    (folder := tmp_path / "notes").mkdir()
+    for number, text in enumerate(SHARDS[0]):
+        (folder / f"{number}.txt").write_bytes(text.encode() + b"caf\xe9 " * (number < 3))
+    batches = stream(folder, tmp_path / "cache", block_size=10**6)
+    for _ in range(2):
+        with pytest.raises(CorpusError, match="3 of about 12 records are bad"):
+            take(batches, 1)
+
+
+def test_what_commands_keep_in_a_cache_inside_the_source_is_no_data(tmp_path):
+    write_shards(folder := tmp_path / "raw", SHARDS[:2])
+    take(first := stream(folder, folder / "cache"), 1)
+    (folder / "cache/hosts").mkdir()
+    (folder / "cache/hosts/a.json").write_text('{"text": "not data"}')
+    (second := stream(folder, folder / "cache")).load_state_dict(first.state_dict())
+    assert np.array_equal(take(second, 5), take(first, 5))

@@ -61,7 +61,9 @@ def _slow(why: str, remedy: Words = "") -> Choice:
     ways = (upgrade, ", or " if upgrade and remedy else "", remedy)
     elsewhere = "run `corpus tokenize` in an environment of its own, without transformers"
     fix = ("to go many times faster with the same ids, ", ways if upgrade or remedy else elsewhere)
-    return Choice("tokenizers", CorpusError(f"tokenizers {tokenizers.__version__} is slow{why}", fix))
+    return Choice(
+        "tokenizers", CorpusError(f"The engine is tokenizers {tokenizers.__version__}, which is slow{why}", fix)
+    )
 
 
 def choose(folder: Path, vocabulary: Vocabulary, engine: str) -> Choice:
@@ -73,18 +75,18 @@ def choose(folder: Path, vocabulary: Vocabulary, engine: str) -> Choice:
     if IS_FAST:
         return Choice("tokenizers", CorpusError(f"The engine is tokenizers {tokenizers.__version__}"))
     if engine == "tokenizers":
-        return _slow("", ("install gigatoken and use ", Flag("engine", "auto")))
+        return _slow("", ("use " if find_spec("gigatoken") else "install gigatoken and use ", Flag("engine", "auto")))
     path = copy_path(folder, vocabulary)
     if _traits(path)[1]:
-        return _slow(", and is the engine, as gigatoken runs only BPE")
+        return _slow(": gigatoken runs only BPE")
     if not find_spec("gigatoken"):
-        return _slow(", and is the engine, as gigatoken is not installed", "install gigatoken")
+        return _slow(": gigatoken is not installed", "install gigatoken")
     with _lock:
         _reference(path, vocabulary.dtype)  # Its faults are not gigatoken's.
         try:
             _gigatoken(path, vocabulary.dtype)
         except CorpusError as error:
-            return _slow(f", and is the engine, as {error.problem}")
+            return _slow(f": {error.problem}")
     return Choice(
         "gigatoken", CorpusError(f"The engine is gigatoken, checked against tokenizers {tokenizers.__version__}")
     )

@@ -19,6 +19,7 @@ U64 = Annotated[Any, "uint64"]
 I64 = Annotated[Any, "int64"]
 # `array[unsigned(i)]` skips numba's test for a negative index, which costs a hot loop up to half its speed.
 unsigned = np.uint64
+HALF, LOW = np.uint64(32), np.uint64(0xFFFFFFFF)  # The shift and the mask for two numbers in one uint64.
 
 _loading = threading.Lock()
 

@@ -9,11 +9,9 @@ from corpus_cli.core.manifest import TokenFile, TokenizeManifest
 from corpus_cli.core.net.urls import public, scheme_of
 from corpus_cli.core.settings import require_choice
 from corpus_cli.core.workspace import Workspace
-from loader.options import Options
+from loader.options import SPLITS, Options
 from loader.source import StrPath
 from loader.stored.token_array import ShardFile, TokenArray
-
-SPLITS = ("train", "validation")
 
 
 @dataclass(frozen=True)

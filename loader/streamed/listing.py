@@ -24,7 +24,10 @@ from loader.source import Source
 SAMPLE = 64 * KIB
 PACK_SAMPLE = 16  # Files.
 EXPECTED_REASONS = ("hidden", "about the data", "excluded", "not included", "a workspace's output")
-CACHE_FOLDERS = ("blocks", "locks", "listings", "tokenizers", "packing", "selections", "pushed", "checksums")
+CACHE_FOLDERS = (
+    *("blocks", "locks", "listings", "tokenizers", "packing", "selections", "pushed", "checksums"),
+    *("hosts", "kernels"),  # The command line shares the default cache.
+)
 
 
 class PinnedFiles(Struct, frozen=True):

@@ -52,7 +52,7 @@ class StreamedSource:
         self.excluded = Records()
         self.resume(None, self._list({}), ORDER_VERSIONS[-1])
         notes = remarks(vocabulary, options.tokenizers, bool(options.eos_token))
-        if line and engines.IS_FAST:  # The usual case needs no line from every rank.
+        if line and not line.fix:  # Only a slow engine calls for a warning from every rank.
             logging.getLogger("corpus").info("%s", line)
         elif line:
             notes.append(line)
@@ -99,7 +99,8 @@ class StreamedSource:
             )
         cap = self._source.epochs
         is_past = cap and saved and saved.window and saved.window.epoch >= cap
-        require(not is_past, f"{self.name!r} is already past {cap} passes; to end it, give it weight=0")
+        fix = "to end it, give it weight=0, and leave out max_epochs and on_exhausted"
+        require(not is_past, f"{self.name!r} is already past {cap} passes; {fix}")
 
     def resume(self, saved: SourceState | None, listing: PinnedFiles | None, order_version: int) -> None:
         """A source that has begun keeps its windows, whatever the order that a remix asks for."""
@@ -135,8 +136,8 @@ class StreamedSource:
         table = row_table(array, options, cached=False, first=contents.skipped)
         table.view.exclude(self.excluded)
         if (place := (window.epoch, window.group, window.index)) > self._counted:
-            self._counted = place
             self._limit.check(contents.blocks)
+            self._counted = place
             self._account(contents, array.tokens - contents.skipped, table.count)
         if window.rows not in (None, table.count):
             raise CorpusError(f"{self._source.shown} has changed: a window has {table.count} rows, not {window.rows}")

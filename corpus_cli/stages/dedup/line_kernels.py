@@ -5,11 +5,10 @@ import numpy as np
 from corpus_cli.core.cuts import APPLIED, REMOVED
 from corpus_cli.stages.dedup.json_kernels import equal_bytes, first_marked
 from corpus_cli.stages.dedup.text_kernels import HIGH_BITS, code_point
-from corpus_cli.stages.kernels import I64, U8, U32, U64, helper, kernel, load8, unsigned
+from corpus_cli.stages.kernels import HALF, I64, U8, U32, U64, helper, kernel, load8, unsigned
 
 MAX_LOSS = 80  # Percent of a document's bytes.
 NEVER_CUT = 0xFFFFFFFF  # In place of the bytes that a document may lose.
-HALF = np.uint64(32)
 C1, C2 = np.uint64(0x87C37B91114253D5), np.uint64(0x4CF5AD432745937F)  # MurmurHash3's.
 # The columns of a line that is to be judged. The first three also name a holder.
 SHARD, RECORD, START, LENGTH, MAY_LOSE, GROUP, COLUMNS = 0, 1, 2, 3, 4, 5, 6

@@ -7,11 +7,10 @@ one uint64, so that a plain sort of a cell brings each bucket together in source
 import numpy as np
 
 from corpus_cli.stages.dedup.text_kernels import MULTIPLIER, mix
-from corpus_cli.stages.kernels import I64, U32, U64, helper, kernel
+from corpus_cli.stages.kernels import HALF, I64, LOW, U32, U64, helper, kernel
 
 CELLS = 256  # In each band.
 LAST = 0xFFFFFFFF  # In place of the next member's number, for a bucket's last.
-HALF, LOW = np.uint64(32), np.uint64(0xFFFFFFFF)
 
 
 @kernel

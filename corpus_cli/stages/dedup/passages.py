@@ -26,14 +26,13 @@ from corpus_cli.stages.dedup.line_kernels import COLUMNS, GROUP, HOLDER, RECORD,
 from corpus_cli.stages.dedup.lines import LINE, HashedLines
 from corpus_cli.stages.dedup.signatures import DOCUMENT, PIECE, Corpus
 from corpus_cli.stages.dedup.spills import read_groups, read_spill, write_groups, write_spill
-from corpus_cli.stages.kernels import preload
+from corpus_cli.stages.kernels import HALF, LOW, preload
 
 LINE_COST = 160  # Bytes of memory that a line needs while its run is grouped, which is the most of any step.
 MIN_RUN, USUAL_RUN, MAX_RUN = 1 << 10, 1 << 19, 1 << 26  # Lines.
-HALF, LOW = np.uint64(32), np.uint64(0xFFFFFFFF)  # A group is named by its run above its number in the run.
 
 
-class _Stretch(NamedTuple):
+class _Section(NamedTuple):
     """The lines of whole documents of one shard."""
 
     shard: int
@@ -66,8 +65,8 @@ def preload_lines() -> None:
     preload(hash_lines, judge_lines)
 
 
-def _runs(corpus: Corpus, paths: list[Path], counts: list[int], size: int) -> list[list[_Stretch]]:
-    runs, room = list[list[_Stretch]](), 0
+def _runs(corpus: Corpus, paths: list[Path], counts: list[int], size: int) -> list[list[_Section]]:
+    runs, room = list[list[_Section]](), 0
     for index, (path, count) in enumerate(zip(paths, counts)):
         table, numbers = corpus.workspace.root / corpus.shards[index].documents.path, corpus.starts[index : index + 2]
         start = 0
@@ -78,25 +77,25 @@ def _runs(corpus: Corpus, paths: list[Path], counts: list[int], size: int) -> li
             if (stop := min(count, start + room)) < count:
                 last = int(np.fromfile(path, LINE, 1, offset=LINE.itemsize * (stop - 1))["record"][0])
                 stop = find_record(path, LINE, range(stop, count), last + 1)
-            runs[-1].append(_Stretch(index, corpus.salts[index], path, range(start, stop), table, range(*numbers)))
+            runs[-1].append(_Section(index, corpus.salts[index], path, range(start, stop), table, range(*numbers)))
             start, room = stop, room - (stop - start)
     return runs
 
 
-def _kept_lines(stretch: _Stretch, verdicts: Path) -> np.ndarray:
+def _kept_lines(section: _Section, verdicts: Path) -> np.ndarray:
     """Those of the documents that passed the filter and are neither duplicates nor contaminated."""
-    lines = np.fromfile(stretch.lines, LINE, len(stretch.rows), offset=LINE.itemsize * stretch.rows.start)
+    lines = np.fromfile(section.lines, LINE, len(section.rows), offset=LINE.itemsize * section.rows.start)
     records, is_kept = lines["record"].astype(np.int64), np.zeros(len(lines), bool)
-    find = partial(find_record, stretch.documents, DOCUMENT, range(len(stretch.numbers)))
+    find = partial(find_record, section.documents, DOCUMENT, range(len(section.numbers)))
     stop = find(int(records[-1]) + 1)
     for start in range(find(int(records[0])), stop, PIECE):
         count = min(PIECE, stop - start)
-        judged = np.fromfile(stretch.documents, DOCUMENT, count, offset=DOCUMENT.itemsize * start)["record"]
-        states = read_spill(verdicts, np.uint32, VERDICT * stretch.numbers[start], VERDICT * count)[STATE::VERDICT]
+        judged = np.fromfile(section.documents, DOCUMENT, count, offset=DOCUMENT.itemsize * start)["record"]
+        states = read_spill(verdicts, np.uint32, VERDICT * section.numbers[start], VERDICT * count)[STATE::VERDICT]
         among = slice(*records.searchsorted([int(judged[0]), int(judged[-1]) + 1]))
         is_kept[among] = np.isin(records[among], judged[states == KEPT])
-    lines["low"] ^= np.uint64(stretch.salt)
-    lines["high"] ^= np.uint64(stretch.salt)
+    lines["low"] ^= np.uint64(section.salt)
+    lines["high"] ^= np.uint64(section.salt)
     return lines.view(np.uint64).reshape(-1, 4).compress(is_kept, axis=0)
 
 
@@ -110,12 +109,12 @@ def _sorted(high: np.ndarray, low: np.ndarray, stable: bool) -> tuple[np.ndarray
     return order, same_high & same_low
 
 
-def _group(folder: Path, verdicts: Path, partitions: int, task: tuple[int, list[_Stretch]]) -> int:
+def _group(folder: Path, verdicts: Path, partitions: int, task: tuple[int, list[_Section]]) -> int:
     """Spill a run's lines and its groups' hashes, and count the groups."""
-    run, stretches = task
-    kept = [_kept_lines(stretch, verdicts) for stretch in stretches]
+    run, sections = task
+    kept = [_kept_lines(section, verdicts) for section in sections]
     table = np.empty((sum(map(len, kept)), COLUMNS), np.uint32)
-    table[:, SHARD] = np.repeat([stretch.shard for stretch in stretches], list(map(len, kept)))
+    table[:, SHARD] = np.repeat([section.shard for section in sections], list(map(len, kept)))
     lines, kept = np.concatenate(kept), []
     table[:, RECORD:GROUP] = lines.view(np.uint32)[:, :4]
     order, repeats = _sorted(lines[:, 2], lines[:, 3], stable=False)
@@ -127,7 +126,7 @@ def _group(folder: Path, verdicts: Path, partitions: int, task: tuple[int, list[
     hashes = np.column_stack([lines[:, 2][firsts], lines[:, 3][firsts], np.arange(len(firsts), dtype=np.uint64)])
     shares = ((hashes[:, 0] >> HALF) * np.uint64(partitions) >> HALF).astype(np.int64)
     write_groups(folder / f"hashes-{run}", 3 * np.bincount(shares, minlength=partitions), hashes)
-    advance(sum(len(stretch.rows) for stretch in stretches))
+    advance(sum(len(section.rows) for section in sections))
     return len(hashes)
 
 
@@ -144,7 +143,7 @@ def _read_from_all(folder: Path, name: str, files: int, index: int, width: int) 
 def _link(folder: Path, runs: int, partition: int) -> None:
     pieces = list(_read_from_all(folder, "hashes", runs, partition, 3))
     for run, piece in enumerate(pieces):
-        piece[:, 2] |= np.uint64(run) << HALF
+        piece[:, 2] |= np.uint64(run) << HALF  # A group is named by its run above its number in the run.
     hashes, pieces = np.concatenate(pieces), []
     order, repeats = _sorted(hashes[:, 0], hashes[:, 1], stable=True)
     groups = hashes[:, 2][order]
