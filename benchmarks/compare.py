@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -95,30 +96,36 @@ def loader_peers(data: Data) -> None:
         figure("  our slower loader against it", min(ours) / rate, "times", least=1)
 
 
+def _rate(name: str, found: dict[str, float]) -> dict[str, float]:
+    figure(name, found["tokens_per_second"] / 1e6, "M tokens/s")
+    figure("  first batch", found["first_batch_seconds"], "s")
+    return found
+
+
 def streaming_peers(data: Data) -> None:
-    """From raw JSONL to batches of 8 x 2048. We fetch it from a loopback Hub; the peers read local files."""
+    """From raw JSONL to batches of 8 x 2048. We fetch it from a loopback Hub; the peers read local files.
 
-    def show(name: str, found: dict[str, float]) -> dict[str, float]:
-        figure(name, found["tokens_per_second"] / 1e6, "M tokens/s")
-        figure("  first batch", found["first_batch_seconds"], "s")
-        return found
-
-    with streaming.served(data) as hub:
-        stream = partial(streaming.one_pass, data, hub, "jsonl")
-        new = show("TokenLoader, tokenizers 1.0", stream())
-        old = show("TokenLoader, tokenizers 0.23", stream(engine="tokenizers", env=OLD_TOKENIZERS))
-        show("TokenLoader, gigatoken beside tokenizers 0.23", stream(env=OLD_TOKENIZERS))
+    Our rate is of one whole pass, with the wait for the first batch. A peer's is of the 20 s after its first batch.
+    """
     arguments = "--seconds", 20, "--tokenizer", data.tokenizer, *data.shards
-    zephon = show("Zephon", peer(data, "zephon", "load_zephon", *arguments).output)
+    with streaming.served(data) as hub:
+        stream = partial(streaming.one_pass, data, hub)
+        contenders = {
+            "TokenLoader, tokenizers 1.0": partial(stream, "jsonl"),
+            "the same on three copies, which lasts as long as a peer's run": partial(stream, "thrice"),
+            "datasets": lambda: peer(data, "datasets", "load_datasets", *arguments).output,
+        }
+        turns = zip(*([contender() for contender in contenders.values()] for _ in range(3)))
+        new, longer, unshuffled = map(_rate, contenders, map(partial(max, key=itemgetter("tokens_per_second")), turns))
+        for name, ours in (("one copy", new), ("three copies", longer)):
+            ratio = ours["tokens_per_second"] / unshuffled["tokens_per_second"]
+            figure(f"  ours on {name} against it", ratio, "times", least=1)
+        old = _rate("TokenLoader, tokenizers 0.23", stream("jsonl", engine="tokenizers", env=OLD_TOKENIZERS))
+        _rate("TokenLoader, gigatoken beside tokenizers 0.23", stream("jsonl", env=OLD_TOKENIZERS))
+    zephon = _rate("Zephon", peer(data, "zephon", "load_zephon", *arguments).output)
     rate, first = zephon["tokens_per_second"], zephon["first_batch_seconds"]
     figure("  ours on tokenizers 1.0 against it", new["tokens_per_second"] / rate, "times", least=10)
     figure("  ours on tokenizers 0.23 against it", old["tokens_per_second"] / rate, "times", least=1)
     figure("  our first batch against its", new["first_batch_seconds"] / first, "times", most=1)
-    show(
-        "Zephon with a step of its own on tokenizers 1.0", peer(data, "zephon-tuned", "load_zephon", *arguments).output
-    )
-    unshuffled = show("datasets", peer(data, "datasets", "load_datasets", *arguments).output)
-    rate, first = unshuffled["tokens_per_second"], unshuffled["first_batch_seconds"]
-    figure("  ours on tokenizers 1.0 against it", new["tokens_per_second"] / rate, "times", least=1)
-    # Our rate counts the wait for the first batch, and a peer's does not.
-    figure("  with its wait counted too", new["tokens_per_second"] * (first / new["tokens"] + 1 / rate), "times")
+    tuned = peer(data, "zephon-tuned", "load_zephon", *arguments).output
+    _rate("Zephon with a step of its own on tokenizers 1.0", tuned)

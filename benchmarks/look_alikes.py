@@ -35,13 +35,11 @@ def write_lines(folder: Path, documents: int, is_one_form: bool = False) -> Path
 def look_alikes(data: Data) -> None:
     """Lines of 24 words in families of 100, with one worker. The default --memory holds a fifth of 5 million."""
     for kind, is_one_form in (("separate families", False), ("families that end alike", True)):
-        runs = []
-        for documents, rounds in ((SMALL, 2), (LARGE, 1)):
-            workspace = data.downloaded([folder := write_lines(data.scratch(), documents, is_one_form)])
-            runs += best(partial(afresh, "dedup", workspace, "--workers", 1), rounds=rounds)
+        folders = [write_lines(data.scratch(), documents, is_one_form) for documents in (SMALL, LARGE)]
+        workspaces = [data.downloaded([folder]) for folder in folders]
+        small, large = best(*(partial(afresh, "dedup", root, "--workers", 1) for root in workspaces), rounds=2)
+        for folder in folders + workspaces:
             shutil.rmtree(folder)
-            shutil.rmtree(workspace)
-        small, large = runs
         figure(f"500,000 in {kind}", small.cpu, "CPU s")
         figure("5 million", large.cpu, "CPU s")
         figure("  against 500,000", large.cpu / small.cpu, "times", most=12)

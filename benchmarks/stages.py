@@ -4,7 +4,8 @@ import os
 import random
 import shutil
 import string
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -78,8 +79,15 @@ def enciphered(shard: Path, shift: int, path: Path) -> Path:
     return path
 
 
+def _in_halves(bare: Callable[..., Run], files: list[Path]) -> Run:
+    """What a second core gives on this machine: the slower of two processes that share nothing."""
+    with ThreadPoolExecutor() as pool:
+        halves = pool.map(lambda half: bare(*half), (files[: len(files) // 2], files[len(files) // 2 :]))
+        return max(halves, key=lambda half: half.wall)
+
+
 def scale(data: Data) -> None:
-    """Ten times the data, each run once: enciphered copies for dedup, and plain copies for tokenize."""
+    """Ten times the data, the better of two rounds: enciphered copies for dedup, and plain copies for tokenize."""
     folder, (shifts, shards) = data.scratch(), zip(*product(range(10), data.shards))
     with ProcessPoolExecutor() as pool:
         paths = [folder / f"cipher{n}-{shard.name.removesuffix('.zst')}.zst" for n, shard in zip(shifts, shards)]
@@ -92,9 +100,11 @@ def scale(data: Data) -> None:
         small, large = data.downloaded(files[: len(data.shards)]), data.downloaded(files)
         # Dedup's first run on a machine compiles its kernels.
         [base] = best(partial(afresh, stage, small, *flags, "--workers", 1), rounds=2 if stage == "dedup" else 1)
-        floor = module("floors", *floor_arguments, *files)
-        two, one = (afresh(stage, large, *flags, "--workers", workers) for workers in (2, 1))
+        bare = partial(module, "floors", *floor_arguments)
+        ours = [partial(afresh, stage, large, *flags, "--workers", workers) for workers in (1, 2)]
+        floor, one, two, halves = best(partial(bare, *files), *ours, partial(_in_halves, bare, files), rounds=2)
         _against_floor(stage, floor, one, two, _megabytes(large), target, speedup=1.8)
+        figure("  the floor on two cores against one", floor.wall / halves.wall, "times")
         figure("against a tenth of the data, in wall time", one.wall / base.wall, "times", most=11)
         figure("  peak memory on that tenth", base.mib, "MiB")
         shutil.rmtree(large)

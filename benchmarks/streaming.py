@@ -31,10 +31,18 @@ def _parquet(shard: str) -> bytes:
     return file.getvalue()
 
 
+def _lengthened(shard: Path, lines: int) -> bytes:
+    return shard.read_bytes() + (zstandard.compress if shard.suffix == ".zst" else bytes)(b"\n" * lines)
+
+
 @contextmanager
 def served(data: Data) -> Iterator[Hub]:
     with Hub() as hub:
         hub.publish("bench/jsonl", {shard.name: shard.read_bytes() for shard in data.shards})
+        # Each copy ends in more blank lines, or it would have the first one's hash, and find its blocks in the cache.
+        hub.publish(
+            "bench/thrice", {f"{n}-{shard.name}": _lengthened(shard, n) for shard in data.shards for n in range(3)}
+        )
         hub.publish("bench/parquet", {f"{n}.parquet": _parquet(str(shard)) for n, shard in enumerate(data.shards)})
         yield hub
 
