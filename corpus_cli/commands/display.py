@@ -7,15 +7,16 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import msgspec
 
 from corpus_cli.core.settings import format_size
-from corpus_cli.core.tasks import Progress, Step
+from corpus_cli.core.tasks import FilesStep, Progress, Step
 
 LOG_SECONDS, DRAW_SECONDS = 10.0, 0.1
 MARK_SECONDS, MIN_PACE_SECONDS = 1.0, 3.0
+MIN_PACE_LUMPS = 8
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _results: TextIO | None = None
 
@@ -48,28 +49,50 @@ def result(as_json: bool, summary: Any, text: str) -> None:
     print(plain(text), file=_results or sys.stdout, flush=True)
 
 
+class _Mark(NamedTuple):
+    time: float
+    done: int
+    lumps: int  # How often `done` has grown.
+
+
 class _Pace:
-    """The rate of the last quarter of a step's time so far. A resumed step begins with a rush that says nothing."""
+    """The rate of the last quarter of a step's time so far. A resumed step begins with a rush that says nothing.
+
+    Work may be reported in lumps, seconds apart. So the rate is taken from one lump to another, over several.
+    """
 
     def __init__(self, now: float) -> None:
-        self.started = now
-        self._marks = deque([(now, 0)])
+        self.started = self._now = now
+        self._marks = deque([_Mark(now, 0, 0)])
 
     def note(self, now: float, done: int) -> None:
-        marks = self._marks
-        if len(marks) > 1 and marks[-1][0] - marks[-2][0] < MARK_SECONDS:
+        marks, self._now = self._marks, now
+        if done == marks[-1].done:
+            return
+        lumps = marks[-1].lumps + 1
+        if len(marks) > 1 and marks[-1].time - marks[-2].time < MARK_SECONDS:
             marks.pop()
-        marks.append((now, done))
-        while len(marks) > 2 and now - marks[1][0] >= max(MIN_PACE_SECONDS, (now - self.started) / 4):
+        marks.append(_Mark(now, done, lumps))
+        seconds = max(MIN_PACE_SECONDS, (now - self.started) / 4)
+        while now - marks[1].time >= seconds and lumps - marks[1].lumps >= MIN_PACE_LUMPS:
             marks.popleft()
 
     def rate(self, of_whole: bool) -> float:
-        (then, before), (now, done) = (self.started, 0) if of_whole else self._marks[0], self._marks[-1]
-        return (done - before) / max(now - then, 1e-3)
+        first, last = self._marks[0], self._marks[-1]
+        if of_whole:
+            return last.done / max(self._now - self.started, 1e-3)
+        gap = (last.time - first.time) / max(last.lumps - first.lumps, 1)
+        end = max(last.time, self._now - 2 * gap)  # A longer wait is a stall, and lowers the rate.
+        return (last.done - first.done) / max(end - first.time, 1e-3)
 
     @property
     def is_known(self) -> bool:
-        return self._marks[-1][0] - self.started >= MIN_PACE_SECONDS
+        return self._marks[-1].time - self.started >= MIN_PACE_SECONDS
+
+
+def _estimate(step: Step) -> int | None:
+    """Of a total that is not known, unless the step has outrun it."""
+    return step.estimate if isinstance(step, FilesStep) and (step.estimate or 0) > step.done else None
 
 
 def _amounts(step: Step, pace: _Pace, is_last: bool) -> str:
@@ -77,11 +100,13 @@ def _amounts(step: Step, pace: _Pace, is_last: bool) -> str:
         return format_size(count) if step.unit == "bytes" else f"{count:,.0f}"
 
     done, rate = min(step.done, step.total or step.done), pace.rate(of_whole=is_last)
-    text = amount(done) + (f" of {amount(step.total)}" if step.total is not None else "")
+    total, about = (step.total, "") if step.total is not None or is_last else (_estimate(step), "~")
+    text = f"{step.files_done:,} of {step.files:,} files, " if isinstance(step, FilesStep) and step.files > 1 else ""
+    text += amount(done) + (f" of {about}{amount(total)}" if total is not None else "")
     text += f"{'' if step.unit == 'bytes' else ' ' + step.unit}, {amount(rate)}/s"
-    if step.total and done < step.total and rate > 0 and pace.is_known:
-        minutes, rest = divmod(round((step.total - done) / rate), 60)
-        text += f", {minutes // 60}:{minutes % 60:02}:{rest:02} left"
+    if total and done < total and rate > 0 and pace.is_known:
+        minutes, rest = divmod(round((total - done) / rate), 60)
+        text += f", {about}{minutes // 60}:{minutes % 60:02}:{rest:02} left"
     return text
 
 
@@ -106,7 +131,7 @@ def progress() -> Iterator[Progress]:
         if current:
             shown, amounts = time.monotonic(), _amounts(current, pace, last)
             if bars:
-                total = current.total or (current.done if last else None)
+                total = current.total or (current.done if last else _estimate(current))
                 bars.update(bars.task_ids[-1], completed=current.done, total=total, amounts=amounts, refresh=True)
             else:
                 tell(f"{current.name}: {amounts}")

@@ -28,6 +28,20 @@ class Step(NamedTuple):
     unit: str = "bytes"
 
 
+class FilesStep(Step):
+    """A step over files whose sizes were not listed beforehand. It is still a tuple of the four fields."""
+
+    files_done = files = 0
+    estimate: int | None = None  # Of `total`, from the sizes seen so far.
+
+
+class FileSize(int):
+    """No work, but news for `advance`. Only an executor that runs tasks in this process passes it on as it is."""
+
+    source: str
+    size: int
+
+
 # A stage calls this with each Step, and with a sentence when there is something that the user should know.
 Progress = Callable[[Step | str], None]
 
@@ -59,6 +73,23 @@ _tick: ContextVar[Tick] = ContextVar("tick", default=silent)
 def advance(amount: int) -> None:
     """Report work done from inside a task. It is also where a task in a thread learns that it must stop."""
     _tick.get()(amount)
+
+
+def tell_size(source: str, size: int) -> None:
+    """Report from inside a task how large a file has turned out to be."""
+    news = FileSize()
+    news.source, news.size = source, size
+    advance(news)
+
+
+def tell_finished(tick: Tick, result: R) -> R:
+    """An executor calls this in the driver with each task's result, for a tick that counts them."""
+    getattr(tick, "finished", silent)(result)
+    return result
+
+
+def current_tick() -> Tick:
+    return _tick.get()
 
 
 @contextmanager
@@ -95,7 +126,7 @@ class Serial:
 
     def map(self, task: Callable[[T], R], items: Sequence[T], tick: Tick = silent) -> list[R]:
         with advancing(tick):
-            return [task(item) for item in items]
+            return [tell_finished(tick, task(item)) for item in items]
 
 
 SERIAL = Serial()

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import require
-from corpus_cli.core.tasks import SERIAL, Stopped, Tick, advancing, silent
+from corpus_cli.core.tasks import SERIAL, Stopped, Tick, advancing, silent, tell_finished
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -62,7 +62,9 @@ class Threads:
                             entry = next(pending, None)
                         if entry is None:
                             break
-                        results[entry[0]] = task(entry[1])
+                        result = task(entry[1])
+                        with guard:
+                            results[entry[0]] = result if stop.is_set() else tell_finished(tick, result)
                 endings.put(None)
             except BaseException as error:
                 endings.put(error)
@@ -149,11 +151,11 @@ class Processes:
                 waiting, reported = set(futures), 0
                 while waiting:
                     finished, waiting = wait(waiting, POLL_SECONDS, FIRST_EXCEPTION)
-                    for future in finished:
-                        future.result()
-                    total = work_done()
+                    results, total = [future.result() for future in finished], work_done()
                     tick(total - reported)
                     reported = total
+                    for result in results:
+                        tell_finished(tick, result)
                 return [future.result() for future in futures]
         except BrokenProcessPool:
             raise CorpusError(

@@ -13,7 +13,7 @@ from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.files import user_path
 from corpus_cli.core.scratch import unique_name
 from corpus_cli.core.settings import require
-from corpus_cli.core.tasks import Tick, silent
+from corpus_cli.core.tasks import Tick, silent, tell_finished
 from corpus_cli.executors.nodes import BLIND, Outcome, look_again, other_release, refusal, release, run_task
 
 T = TypeVar("T")
@@ -113,6 +113,7 @@ class Ray:
                     raise outcome
                 results[running.pop(ready)] = outcome.result
                 tick(outcome.work)
+                tell_finished(tick, outcome.result)
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:

@@ -16,7 +16,7 @@ from corpus_cli.core.net.remote import Reply, SourceFile
 from corpus_cli.core.net.retry import FEW_TRIES, Transient, retry
 from corpus_cli.core.receipts import read_receipt, write_receipt
 from corpus_cli.core.settings import Network
-from corpus_cli.core.tasks import advance
+from corpus_cli.core.tasks import advance, tell_size
 from corpus_cli.core.text.compression import ungzip
 from corpus_cli.core.text.detect import refuse_stand_in
 
@@ -141,6 +141,8 @@ class _Transfer:
             partial.validator, partial.gzipped = reply.validator, reply.gzipped
             if reply.total is not None or not partial.size:
                 partial.expected_size = reply.total
+            if reply.total is not None:
+                tell_size(self.file.source, reply.total)
             for chunk in reply.chunks:
                 self.received(len(chunk))
                 partial.append(chunk)

@@ -13,7 +13,7 @@ from typing import Any
 
 from corpus_cli.core.errors import CorpusError, Flag
 from corpus_cli.core.scratch import is_idle, is_unique_name, unique_name
-from corpus_cli.core.tasks import Progress, Tick, is_optional
+from corpus_cli.core.tasks import Progress, Tick, is_optional, tell_finished
 from corpus_cli.executors import nodes
 from corpus_cli.executors.slurm import job as in_job
 from corpus_cli.executors.slurm import scheduler
@@ -87,6 +87,7 @@ class Driver:
 
     def _follow(self, needed: set[int], tick: Tick) -> None:
         asked_at, pause, reported = time.monotonic(), MIN_ASK_SECONDS, 0
+        told: set[int] = set()
         while not needed <= self._outcomes.keys():
             time.sleep(POLL_SECONDS)
             states = {}
@@ -98,6 +99,9 @@ class Driver:
             work = self._work + sum(job.work_under_way for job in self._jobs.values())
             tick(max(0, work - reported))  # The work of a lost task counts once.
             reported = max(work, reported)
+            for index in self._outcomes.keys() - told:
+                tell_finished(tick, self._outcomes[index].result)
+                told.add(index)
             for name, state in states.items():
                 if name in self._jobs and not needed <= self._outcomes.keys():
                     self._attend(self._jobs[name], state)

@@ -26,10 +26,11 @@ from corpus_cli.core.tasks import Executor, Tick, advance, advancing, silent
 from corpus_cli.core.web import pages
 from corpus_cli.core.web.extractor import release_of
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.download.counting import Halves
 from corpus_cli.stages.download.taking import Taken, Wanted, put_back, take
 
 MARKER = "discard-raw"  # An interrupted download has no manifest, and must still go on as it began.
-Fetch = Callable[[Shard], object]  # Puts the raw file in its place, if it is not there.
+Fetch = Callable[[Shard], object]  # Puts the raw file in its place, if it is not there. It may extract it too.
 Condense = Callable[[Fetch, Shard], object]  # Stores what stands in for a shard, and deletes its raw file.
 
 
@@ -64,10 +65,28 @@ def fetch_again(shard: Shard) -> None:
     put_back(shard, SourceFile(shard.raw.source, origin=shard.raw.origin), settings, silent)
 
 
-def _recalled(path: Path, key: str, wanted: Wanted, destination: Path) -> Taken | None:
+def _key(wanted: Wanted, reading: str | None) -> str:
+    return fingerprint(wanted.file.source, wanted.settings.read, wanted.file.origin, reading)
+
+
+def _is_read_alike(seen: _Seen, wanted: Wanted, destination: Path) -> bool:
+    """A lock settles a file's reading, and without one the survey finds it. What counts is that it is the same."""
+    settled, reading = wanted.file.reading, seen.shard.reading
+    if seen.key == _key(wanted, None):
+        return settled in (None, reading)
+    if seen.key != _key(wanted, reading):
+        return False
+    if settled is not None:
+        return settled == reading
+    # A lock of version 1 has an archive read plainly, where the survey might read it as a folder.
+    is_archive = receipt_path(destination).with_suffix(".survey.json").exists()
+    return bool(reading) or not is_archive
+
+
+def _recalled(path: Path, wanted: Wanted, destination: Path) -> Taken | None:
     file, settings = wanted.file, wanted.settings
     seen = read_receipt(path, _Seen)
-    if not seen or seen.key != key or file.sha256 not in (None, seen.shard.sha256):
+    if not seen or not _is_read_alike(seen, wanted, destination) or file.sha256 not in (None, seen.shard.sha256):
         return None
     if settings.refresh and not (file.sha256 or file.git_oid) and is_http(file.url):
         file = describe(file, settings.network)
@@ -103,23 +122,28 @@ def _take_and_let_go(workspace: Workspace, condense: Condense, wanted: Wanted) -
     fetched: list[int] = []
     destination = workspace.raw / file.stored_name
     path = receipt_path(destination).with_suffix(".seen.json")
-    key = fingerprint(file.source, settings.read, file.origin, file.reading)
+    halves = Halves()
 
     def fetch(shard: Shard) -> None:
         if recalled or not (shard.root / shard.raw.path).exists():  # Otherwise `take` has just hashed it.
             put_back(shard, file, settings, fetched.append)
+        if shard.raw.extractor:  # Here, as `condense` tells nothing of its progress.
+            with halves.counting():
+                pages.extract(shard)
 
-    with locked(path.with_suffix(".lock")):  # Two subsets may name one file.
-        taken = recalled = None if file.is_local else _recalled(path, key, wanted, destination)
+    with locked(path.with_suffix(".lock")), halves.counting():  # Two subsets may name one file.
+        taken = recalled = None if file.is_local else _recalled(path, wanted, destination)
         if not taken:
             if isinstance(result := take(workspace, wanted), str):
                 return result
             taken = result
         shard = Shard(workspace.root, taken.shard, settings.read, discards_raw=taken.shard.can_be_discarded)
         if shard.discards_raw:
-            write_receipt(path, _Seen(key, taken.shard, taken.left_out))
+            if not recalled:
+                write_receipt(path, _Seen(_key(wanted, file.reading), taken.shard, taken.left_out))
             with advancing(silent):
                 condense(fetch, shard)
+    halves.fill(taken.shard.raw_bytes)
     return taken._replace(fetched=taken.fetched + sum(fetched))
 
 

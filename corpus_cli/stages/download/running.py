@@ -20,10 +20,11 @@ from corpus_cli.core.folders.left_out import (
 from corpus_cli.core.manifest import DownloadManifest, RawShard, Subset
 from corpus_cli.core.net.remote import SourceFile, unique_names
 from corpus_cli.core.settings import DEFAULT_SUBSET, DownloadSettings, ReadSettings, require
-from corpus_cli.core.tasks import Executor, Progress, ticker
+from corpus_cli.core.tasks import Executor, Progress
 from corpus_cli.core.unfinished import mark_unfinished, unfinished_downloads
 from corpus_cli.core.web.extractor import require_release
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.download.counting import Tally
 from corpus_cli.stages.download.discarding import Discarding
 from corpus_cli.stages.download.listing import Listed, list_subset
 from corpus_cli.stages.download.resuming import begun_as, changes
@@ -129,13 +130,13 @@ def run_download(
 
     plan = _plan(order, lists, last)
     wanted = [item for item in plan if isinstance(item, Wanted)]
-    sizes = [item.file.size for item in wanted if item.file.size is not None]
-    tick = ticker(progress, "download", sum(sizes) if len(sizes) == len(wanted) else None)
+    tick = Tally(progress, wanted)
     with _no_empty_raw_folder(workspace):
         if discarding and wanted:
             results = discarding.take_all(workspace, wanted, executor, tick)
         else:
             results = executor.map(partial(take, workspace), wanted, tick)
+        tick.settle(results)
         unlisted = [failure for listed in lists.values() for failure in listed.failures]
         raise_failures([*unlisted, *results], "failed", _AFTER_FAILURES)
 
