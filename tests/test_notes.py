@@ -9,14 +9,17 @@ from corpus_cli import (
     Filters,
     FilterSettings,
     ReadSettings,
+    Recipe,
     TokenizeSettings,
     Workspace,
+    build,
     download,
     filter,
     pin,
     status,
     tokenize,
 )
+from corpus_cli.core.errors import UsageError
 from tests.folders import built, documents, write, zip_of
 from tests.support import corpus, jsonl
 
@@ -73,3 +76,30 @@ def test_a_zip_member_named_in_a_legacy_code_page_keeps_its_text_and_is_named_by
     data = zip_of({"QQQQ.txt": "昔々"}).replace(b"QQQQ", name)
     workspace = built(tmp_path / "w", write(tmp_path, {"a.zip": data}) / "a.zip")
     assert documents(workspace) == [(name.decode("cp437") + ".txt", "昔々")]
+
+
+def test_a_build_names_the_subsets_that_it_empties_or_takes_out(tmp_path):
+    sources = (str(write(tmp_path / "in", {"a.jsonl": jsonl(["One text.", "Quite another."])})),)
+    workspace, subsets = Workspace(tmp_path / "w"), [DownloadSettings(sources, subset=name) for name in ("web", "copy")]
+
+    def notes(count):
+        recipe = Recipe(tokenize=TokenizeSettings("bytes"), subsets=tuple(subsets[:count]))
+        return [note.partition(". ")[0] for note in notes_of(build, workspace, recipe) if "subset" in note]
+
+    assert notes(2) == ["Dedup removed every document of the subset copy"]
+    assert "every document of the subset copy." in corpus("download", "--dir", workspace.root, "--workers", "1").stdout
+    assert notes(1) == ["Took out the subset copy, which the recipe does not name"]
+    assert notes(1) == []
+
+
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf\r\n"])
+def test_an_empty_text_file_is_called_empty(tmp_path, content):
+    (path := tmp_path / "t.txt").write_bytes(content)
+    with pytest.raises(UsageError, match=r"t\.txt is empty"):
+        download(Workspace(tmp_path / "w"), DownloadSettings((str(path),)))
+
+
+def test_one_shard_and_one_file_are_singular(tmp_path):
+    folder = write(tmp_path / "in", {"a.jsonl": jsonl(["A record."] * 9), "README.md": "About."})
+    shown = corpus("download", folder, "--no-dedup", "--dir", tmp_path / "w").stdout
+    assert "Holding 1 verified shard in" in shown and "Left out 1 file," in shown

@@ -101,6 +101,7 @@ def download(
     from corpus_cli.stages import download as stage
     from corpus_cli.stages.download.discarding import is_discarding
     from corpus_cli.stages.download.resuming import last_read
+    from corpus_cli.stages.emptied import emptied_note
 
     require(not (clear and (sources or dry_run or lock)), "--clear goes with --subset NAME, and takes no source")
     workspace = Workspace(dir, lock)
@@ -134,7 +135,8 @@ def download(
         lines = [f"{size:>11}  {file.source}{pack}" for size, file, pack in zip(sizes, files, packs)]
         listed = [{"source": file.source, "bytes": file.size} for file in files]
         summary: dict[str, Any] = {"shards": len(files), "bytes": total, "bytes_fetched": 0, "files": listed}
-        return display.result(as_json, summary, "\n".join([*lines, f"{len(files):,} files, {total:,} bytes."]))
+        lines.append(f"{len(files):,} file{'s' * (len(files) != 1)}, {total:,} bytes.")
+        return display.result(as_json, summary, "\n".join(lines))
     with display.progress() as progress, workspace.writing():
         if clear:
             manifest, fetched = stage.clear_subset(workspace, subset)
@@ -142,16 +144,18 @@ def download(
             taking = computing if discards else transfers
             manifest, fetched = stage.download(workspace, settings, taking, progress, filters=filters)
         summary = {"shards": len(manifest.shards), "bytes_fetched": fetched, "manifest_sha256": manifest.sha256}
-        held = "what is kept of {:,} verified shards" if manifest.discard_raw else "{:,} verified shards"
+        held = f"{len(manifest.shards):,} verified shard{'s' * (len(manifest.shards) != 1)}"
         place = workspace.root if manifest.discard_raw else workspace.raw
-        text = f"Holding {held.format(len(manifest.shards))} in {place}; fetched {format_size(fetched)}."
+        text = f"Holding {'what is kept of ' * manifest.discard_raw}{held} in {place}; fetched {format_size(fetched)}."
         summary["files_left_out"] = manifest.files_left_out
-        if manifest.files_left_out:
-            text += f"\nLeft out {manifest.files_left_out:,} files, listed in manifests/left-out.csv."
+        if count := manifest.files_left_out:
+            text += f"\nLeft out {count:,} file{'s' * (count != 1)}, listed in manifests/left-out.csv."
         if filters and (manifest.dedup or manifest.discard_raw):
             from corpus_cli.stages.filter import filter
 
             summary["filter"], more = summaries.filter_result(filter(workspace, filters, computing, progress))
             text += f"\n{more}"
         text += go_on_to_dedup(workspace, computing, progress, summary)
+        if note := emptied_note(workspace):
+            text += f"\n{note}"
     display.result(as_json, summary, text)

@@ -10,9 +10,11 @@ from corpus_cli.core.chain import STAGES
 from corpus_cli.core.errors import UsageError
 from corpus_cli.core.filter_settings import FilterSettings
 from corpus_cli.core.lock import Lock
+from corpus_cli.core.manifest import DedupManifest
 from corpus_cli.core.settings import DedupSettings, DownloadSettings
 from corpus_cli.core.tasks import SERIAL, Executor, Progress, silent
 from corpus_cli.core.workspace import Workspace
+from corpus_cli.stages.emptied import emptied_note
 from corpus_cli.stages.runners import Recipe, Run, runner
 from corpus_cli.stages.tokenize import Tokenized
 
@@ -69,4 +71,8 @@ def build(
             lock.check_settings(kind.stage, runner(kind).settings(recipe))
     run = Run(workspace, recipe, executor, download_executor or executor, progress)
     with workspace.writing():
-        return [runner(kind).build(run) for kind in STAGES][-1]
+        for kind in STAGES:
+            done = runner(kind).build(run)
+            if kind is DedupManifest and done and (note := emptied_note(workspace)):
+                progress(note)
+        return done

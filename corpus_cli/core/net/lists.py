@@ -118,6 +118,7 @@ class _List:
         self._source, self._network, self._base = source, network, base_url or _root_of(source)
         self._name = "standard input" if source == "-" else public(source)
         self._folder = None if scheme_of(source) else Path.cwd() if source == "-" else Path(source).parent
+        self.is_empty = False  # Known once it is read.
 
     def read(self, separator: str | None) -> list[Entry] | None:
         """None if it is data: no line looks like a source, or with a separator, most do not."""
@@ -154,6 +155,7 @@ class _List:
     def _lines(self, data: bytes) -> list[tuple[int, str]]:
         if len(data) > MAX_LIST:
             raise CorpusError(f"a list may have at most {format_size(MAX_LIST)}", "split it", file=self._name)
+        self.is_empty = not data.removeprefix(b"\xef\xbb\xbf").strip()
         with suppress(UnicodeError):
             if b"\0" not in data:
                 return source_lines.entries(data.decode("utf-8-sig"))
@@ -198,14 +200,14 @@ def read_entries(
     if base_url and scheme_of(base_url) not in ("http", "https", "hf", *STORES):
         raise UsageError((Flag("base_url"), " must begin with http://, https://, hf://, s3:// or gs://"))
     entries: list[Entry] = []
-    texts = []
+    texts, empty = [], []
     for typed in map(os.fspath, sources):
         if not typed.strip():
             raise UsageError("a source is empty; give a list, a URL, a file, a folder or a glob")
         entry = Entry(typed) if typed == "-" else _entry(typed, Path.cwd())
         if not may_be_list(entry.source):
             entries.append(entry)
-        elif (listed := _List(entry.source, network, base_url).read(separator)) is None:
+        elif (listed := (file := _List(entry.source, network, base_url)).read(separator)) is None:
             entries.append(entry)
             texts.append(public(typed))
         else:
@@ -214,9 +216,14 @@ def read_entries(
                     fix = ("name it directly, with ", Flag("base_url"), " unless it lies on the server of its paths")
                     raise UsageError("it is a list, and a list cannot name another", fix, file=public(inner.source))
             entries += listed
+            empty += ["standard input" if typed == "-" else public(typed)] * file.is_empty
     if texts:
         whole = "" if separator else " A plain text is one document, unless --separator splits it."
         progress(f"Taken as data, and not as a list of sources: {some(texts)}.{whole}")
+    if empty and len(empty) == len(sources):
+        raise UsageError(
+            f"{some(empty)} {'is' if len(empty) == 1 else 'are'} empty", "give a text, or a list of sources"
+        )
     if not entries:
         raise UsageError(f"there is no source in {some(map(public, sources))}; write one on each line")
     return entries

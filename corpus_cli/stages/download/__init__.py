@@ -135,9 +135,15 @@ def _build(run: Run) -> Downloaded:
     subsets = [default] * bool(default.sources) + named
     order = [settings.subset for settings in subsets]
     require(len(set(order)) == len(order), "the recipe names a subset twice; keep one")
+    last = run.workspace.last(DownloadManifest)
     done = run_download(
         run.workspace, order, subsets, default.dedup, executor, run.progress, discarding, by_recipe=True
     )
+    if gone := [name for name in (last.reads if last else ()) if name not in order]:
+        run.progress(
+            f"Took out the subset{'s' * (len(gone) > 1)} {some(gone, 20)}, which the recipe does not name. "
+            "The files stay until `corpus prune`."
+        )
     mark_unfinished(run.workspace.root, {})
     return done
 
