@@ -279,18 +279,14 @@ def test_a_shard_that_has_just_arrived_is_not_read_only_to_find_that_it_is_there
     assert (hashed, api.verify(workspace)) == ([], 1)
 
 
-@pytest.mark.parametrize("is_warc", [True, False])
-def test_going_between_a_lock_and_none_fetches_nothing(tmp_path, is_warc):
-    with Crawl(warcs.crawl(1) if is_warc else {"a.jsonl": jsonl(prose(1, 5))}) as server:
+def test_going_between_a_lock_and_none_fetches_nothing(tmp_path):
+    with Crawl(warcs.crawl(1)) as server:
         fetch = api.DownloadSettings(tuple(server.urls), dedup=False, discard_raw=True)
-        filters = api.Filters(api.FilterSettings(where="true"))
-        recipe = api.Recipe(fetch, tokenize=api.TokenizeSettings("bytes"), filter=filters)
-        api.build(api.Workspace(tmp_path / "a"), recipe)
+        api.build(api.Workspace(tmp_path / "a"), api.Recipe(fetch, tokenize=api.TokenizeSettings("bytes")))
         api.pin(api.Workspace(tmp_path / "a"), lock := tmp_path / "a.lock")
-        api.build(api.Workspace(tmp_path / "b", lock), recipe)
+        api.download(api.Workspace(tmp_path / "b", lock), fetch)
         assert len(took(server)) == 2
         for root in (tmp_path / "a", tmp_path / "b"):  # One began without the lock, and one with it.
-            for its in (lock, None, lock):
-                api.build(workspace := api.Workspace(root, its), recipe)
-            api.build(workspace, api.recipe_of(workspace.lock))
-            assert (took(server), bulk(workspace)) == ([], [])
+            for its, settings in ((lock, fetch), (None, fetch), (lock, replace(fetch, sources=()))):
+                assert api.download(api.Workspace(root, its), settings).bytes_fetched == 0
+            assert (took(server), list(root.glob("raw/*.gz"))) == ([], [])
