@@ -103,6 +103,18 @@ def test_groups_leave_no_trace_in_the_manifest_and_progress_ends_at_its_total(tm
     assert [step.done for step in steps if getattr(step, "name", "") == "judge"][-1] == 600
 
 
+@pytest.mark.parametrize(("executor", "steps_before"), [(SERIAL, []), (Threads(8), ["link", "group"])])
+def test_progress_keeps_pace_where_few_documents_have_a_twin(tmp_path, executor, steps_before):
+    texts = [f"line {n // 2 if n % 20 < 2 else -n} of {n // 2 if n % 20 < 2 else -n}" for n in range(2000)]
+    steps = []
+    judge(fetched(tmp_path, [texts]), executor, steps.append)
+    steps = [step for step in steps if not isinstance(step, str)]
+    assert list(dict.fromkeys(step.name for step in steps)) == ["sign", "match", *steps_before, "judge"]
+    done = [step.done for step in steps if step.name == "judge"]
+    assert done == sorted(done)
+    assert done[-2:] == [2000, 2000]
+
+
 @pytest.mark.parametrize("name", ["roots", "rows-0", "found-1", "*/sent-*"])
 def test_damage_to_what_the_judges_pass_on_stops_them(tmp_path, name):
     workspace, harmed = fetched(tmp_path, [look_alikes(0, 1500)]), []

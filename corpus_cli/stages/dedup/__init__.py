@@ -122,9 +122,9 @@ def dedup(
 
         workspace.begin(DedupManifest)
         with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, signed):
-            tick = ticker(progress, "judge", evidence.buckets.documents, "documents")
             judging = unless_small(executor, evidence.buckets.documents)
-            groups = find_groups(evidence, settings.memory, judging)
+            groups = find_groups(evidence, settings.memory, judging, progress)
+            tick = ticker(progress, "judge", evidence.buckets.documents, "documents")
             verdicts = judge(evidence, groups, settings.threshold, settings.memory, judging, tick)
             found = None
             if hashing := LineHashing.of(settings):

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from corpus_cli.core.tasks import Executor
+from corpus_cli.core.tasks import Executor, Progress, advance, silent, ticker
 from corpus_cli.stages.dedup import lsh_kernels
 from corpus_cli.stages.dedup.buckets import Buckets
 from corpus_cli.stages.dedup.contamination import Screening
@@ -96,6 +96,7 @@ def _find_roots(buckets: Buckets) -> float:
     roots = np.arange(buckets.documents, dtype=np.uint32)
     for run in buckets.runs:
         lsh_kernels.join_buckets(buckets.following(run).ravel(), buckets.lanes, run.start, roots)
+        advance(len(run))
     lsh_kernels.flatten_roots(roots)
     with write_spill(buckets.folder / "roots") as spill:
         spill.write(roots)
@@ -112,16 +113,18 @@ def _sort_rows(evidence: Evidence, groups: int, run: range) -> np.ndarray:
         for group in range(groups):
             for rows, its in zip(pieces, owners):
                 spill.write(rows[its == group])
+    advance(len(run))
     return np.bincount(np.concatenate(owners), minlength=groups)
 
 
-def find_groups(evidence: Evidence, memory: int, executor: Executor) -> list[Group]:
+def find_groups(evidence: Evidence, memory: int, executor: Executor, progress: Progress = silent) -> list[Group]:
     """One group of everything, where splitting would gain nothing or cannot be done within the memory."""
     buckets, workers = evidence.buckets, executor.workers
     groups = min(max(MAX_GROUPS, workers), buckets.documents // MIN_GROUP)
     is_one_block = buckets.documents * evidence.width * ROW_COST <= memory
     can_split = groups > 1 and buckets.documents * ROOT_COST <= memory and (workers > 1 or not is_one_block)
-    if not can_split or executor.map(_find_roots, [buckets])[0] > MAX_SHARE:
+    begin = partial(ticker, progress, total=buckets.documents, unit="documents")
+    if not can_split or executor.map(_find_roots, [buckets], begin("link"))[0] > MAX_SHARE:
         return [Group(0, 1, np.array(list(map(len, buckets.runs)), np.int64))]
     if is_one_block:
         groups = min(groups, workers)
@@ -130,6 +133,6 @@ def find_groups(evidence: Evidence, memory: int, executor: Executor) -> list[Gro
     if groups <= MAX_UNSORTED:
         counts = np.array([np.bincount(_labels(buckets, groups, run), minlength=groups) for run in buckets.runs])
         return [Group(label, groups, its) for label, its in enumerate(counts.T)]
-    counts = np.array(executor.map(partial(_sort_rows, evidence, groups), buckets.runs))
+    counts = np.array(executor.map(partial(_sort_rows, evidence, groups), buckets.runs, begin("group")))
     starts = counts.cumsum(axis=1) - counts
     return [Group(label, groups, counts[:, label], starts[:, label]) for label in range(groups)]

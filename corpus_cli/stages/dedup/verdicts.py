@@ -132,12 +132,14 @@ def _judge_group(evidence: Evidence, threshold: int, nearest: bool, task: _Task)
             for visitors in mail.receive(number):
                 mail.send(visitors, meet(visitors))
                 advance(0)
-            due = np.empty(count, np.uint32)
+            due, weight = np.empty(count, np.uint32), int(group.counts[block].sum())
             for start in range(0, count, PIECE):
                 due[start : start + PIECE] = meet(own := rows[start : start + PIECE])
                 output.write(named := own[own[:, SIMILARITY] > 0, :FOUND])
                 np.add.at(found, named[:, NUMBER] >> buckets.shift, 1)
-                advance(len(own))
+                advance(part := weight * len(own) // (count - start))  # With those that share no bucket, spread evenly.
+                weight -= part
+            advance(weight)
             mail.send(rows, due)
     return found
 
@@ -166,7 +168,8 @@ def judge(
     nearest: bool = False,
 ) -> Path:
     """Write a verdict for each document to a scratch file. With `nearest`, a kept one's names its nearest keeper."""
-    folder, sizes, told = evidence.buckets.folder, [int(group.counts.sum()) for group in groups], [0]
+    folder, sizes = evidence.buckets.folder, [int(group.counts.sum()) for group in groups]
+    documents, rows, told = evidence.buckets.documents, 0, 0
     at_once = sum(sorted(sizes)[-executor.workers :])
     tasks = [
         _Task(group, memory * size // at_once, folder / f"found-{number}")
@@ -175,15 +178,18 @@ def judge(
     ]
 
     def counting(amount: int) -> None:
-        told[0] += amount
-        tick(amount)
+        """The groups may have fewer rows than there are documents, so each row stands for several."""
+        nonlocal rows, told
+        rows += amount
+        tick(news := min(documents, documents * rows // sum(sizes)) - told)
+        told += news
 
     tasks.sort(key=lambda task: -task.memory)  # The longest first.
     preload(judge_kernels.index_block, judge_kernels.compare_rows)
     counts = executor.map(partial(_judge_group, evidence, round(threshold * MILLION), nearest), tasks, counting)
     path = folder / f"verdicts-{threshold}"
     _merge(evidence, [(task.path, its) for task, its in zip(tasks, counts)], path)
-    tick(max(0, evidence.buckets.documents - told[0]))  # Those that share no bucket.
+    tick(documents - told)
     return path
 
 

@@ -135,8 +135,8 @@ def collect_findings(workspace: Workspace, executor: Executor, progress: Progres
     require_right_numbers(dedup, shards)
     with gather_evidence(workspace, shards, settings, executor, progress) as (evidence, _):
         thresholds, corpus = sorted({*THRESHOLDS, settings.threshold}), evidence.corpus
+        groups = find_groups(evidence, settings.memory, executor, progress)
         tick = ticker(progress, "judge", len(thresholds) * evidence.buckets.documents, "verdicts")
-        groups = find_groups(evidence, settings.memory, executor)
         for threshold in thresholds:  # One at a time, as each may take the whole memory budget.
             is_own = threshold == settings.threshold
             path = judge(evidence, groups, threshold, settings.memory, executor, tick, nearest=is_own)
