@@ -51,7 +51,8 @@ def trainer_of(data, witness=None, model=None, args=(), **options):
     forget_the_last_runs_ranks()
     plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     sizes = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 3}
-    arguments = transformers.TrainingArguments("out", use_cpu=True, disable_tqdm=True, **(plain | sizes | dict(args)))
+    place = {"output_dir": "out", "use_cpu": True, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(**(place | plain | sizes | dict(args)))
     trainer = integration.TokenTrainer(model or llama(), arguments, train_dataset=data, **(SIZES | options))
 
     def see(module, _, inputs):
