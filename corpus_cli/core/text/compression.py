@@ -33,6 +33,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "xz": lzma.LZMADecompressor,
     "bz2": bz2.BZ2Decompressor,
 }
+_FAULTS: tuple[Any, ...] = igzip_lib.IsalError, lzma.LZMAError, OSError  # isal's stubs say it is no class.
 
 
 def _damaged(codec: str, name: str, reason: object) -> CorpusError:
@@ -52,7 +53,7 @@ def _inflate(stream: BinaryIO, codec: str, name: str) -> Iterator[bytes]:
         while True:
             try:
                 output = decoder.decompress(data, CHUNK)
-            except (igzip_lib.IsalError, lzma.LZMAError, OSError) as error:
+            except _FAULTS as error:
                 raise _damaged(codec, name, error) from None
             yield output
             if decoder.eof:
