@@ -15,7 +15,7 @@ NUMPY = "numpy==2.4.6"
 READING = "orjson==3.13.0 zstandard==0.26.0"
 # datatrove and transformers call methods that tokenizers 1.0 does not have.
 OLD_TOKENIZERS = "tokenizers==0.23.3"
-TOKENIZERS = "tokenizers==1.0.0"
+TOKENIZERS = "tokenizers==1.0.1"
 TRANSFORMERS = f"transformers==5.27.1 {OLD_TOKENIZERS}"
 DATASETS = "datasets==5.2.0"
 WEB = "warcio==1.8.2 faust-cchardet python-magic lxml_html_clean resiliparse==2.1.0"  # python-magic needs libmagic.
