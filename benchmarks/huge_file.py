@@ -50,7 +50,7 @@ def _compare(data: Data, source: Path) -> None:
         figure(f"  {name}, one worker", single.wall, "s")
         figure("    two workers against one", single.wall / double.wall, "times", least=TARGET)
         figure("    CPU time of two workers against one", double.cpu / single.cpu, "times")
-        figure("    peak memory", max(single.mib, double.mib), "MiB")
+        figure("    peak memory", max(single.mib, double.mib), "MiB", most=1024)
     shutil.rmtree(workspace)
 
 

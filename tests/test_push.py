@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 import corpus_cli as api
 from corpus_cli import CorpusError, Network, Step, TokenizeSettings, Workspace, pull, push, verify
+from corpus_cli.core import checksums, token_files
 from corpus_cli.core.net import retry, stores
 from corpus_cli.core.pushed import hub_target
 from tests.chats import CHATML
@@ -83,6 +84,20 @@ def test_the_checksums_are_running_crcs_and_counts_as_the_format_says(made):
         expected.append([zlib.crc32(data[:cut]) ^ key ^ documents ^ begun, documents, begun])
     assert np.frombuffer(sums[48:-4], "<u4").reshape(-1, 3).tolist() == expected
     assert sums[-4:] == zlib.crc32(sums[:-4]).to_bytes(4, "little")
+
+
+@pytest.mark.parametrize("mapped", [1, 5, 7, 1000])
+@pytest.mark.parametrize("without_eos", [None, *range(5)])
+def test_the_checksums_tell_of_any_document_that_lacks_the_eos(made, tmp_path, monkeypatch, mapped, without_eos):
+    monkeypatch.setattr(checksums, "MAX_MAPPED", mapped)
+    vocabulary, documents = made.tokenized().vocabulary, [np.arange(size) for size in (4, 9, 1, 6, 13)]
+    masks = [np.array([0, 1]) if index == without_eos else None for index in range(5)]  # A conversation gets no EOS.
+    with token_files.token_writer(tmp_path / "a.h5", vocabulary) as writer:
+        writer.add(documents, list(range(5)), masks)
+        file = writer.finish("a.h5")
+    checksums.ensure(tmp_path, file, vocabulary)
+    first_entry = np.frombuffer((tmp_path / "a.h5.sums").read_bytes()[48:60], "<u4")
+    assert first_entry[2] == (0 if without_eos is None else 2**32 - 1)
 
 
 def test_checksums_are_made_for_an_old_workspace_and_mended_with_no_tokenizing(own, made, tmp_path):

@@ -19,7 +19,7 @@ from isal.isal_zlib import crc32
 
 from corpus_cli.core import token_files
 from corpus_cli.core.errors import CorpusError
-from corpus_cli.core.files import CHUNK, atomic_file, fingerprint, read_range
+from corpus_cli.core.files import atomic_file, fingerprint, read_range
 from corpus_cli.core.manifest import TokenFile, Vocabulary
 
 VERSION = 1
@@ -30,6 +30,7 @@ HEADER_BYTES = len(MAGIC) + 32
 WORD = np.dtype("<u4")
 CRC, DOCUMENTS, IDS_BEGUN, MASK_BORDERS = range(4)  # An entry's words. Only a file with a mask has the last.
 NO_DELIMITER = 2**32 - 1  # In place of IDS_BEGUN, in a file of which some document does not end with the EOS.
+MAX_MAPPED = 1 << 23  # Ids.
 
 
 class DamagedTokens(CorpusError):
@@ -71,13 +72,23 @@ def matches(blocks: bytes, first: tuple[int, ...], last: tuple[int, ...], key: i
     return crc32(blocks, before) == after
 
 
+def _is_delimited(path: Path, file: TokenFile, vocabulary: Vocabulary, offsets: np.ndarray) -> bool:
+    """Whether every document ends with the EOS. Mapped pages count as a job's memory, so it maps a piece at a time."""
+    for start in range(0, file.token_count, MAX_MAPPED):
+        stop = min(start + MAX_MAPPED, file.token_count)
+        place = file.layout.tokens + start * np.dtype(vocabulary.dtype).itemsize
+        ids = np.memmap(path, vocabulary.dtype, "r", place, stop - start)
+        ends = offsets[slice(*offsets.searchsorted([start, stop], "right"))]
+        if (ids.take(ends - 1 - start, mode="clip") != vocabulary.eos_id).any():
+            return False
+    return True
+
+
 def _entries(path: Path, file: TokenFile, vocabulary: Vocabulary) -> Iterator[np.ndarray]:
     layout, width, key = file.layout, np.dtype(vocabulary.dtype).itemsize, key_word(file)
     offsets = np.memmap(path, token_files.INDEX, "r", layout.offsets, file.document_count + 1)
     masks = [np.memmap(path, token_files.INDEX, "r", layout.mask or 0, 2 * file.mask.ranges)] if file.mask else []
-    ids = np.memmap(path, vocabulary.dtype, "r", layout.tokens, file.token_count)
-    lasts = (offsets[first : first + CHUNK] - 1 for first in range(1, len(offsets), CHUNK))
-    is_delimited = all((ids.take(places, mode="clip") == vocabulary.eos_id).all() for places in lasts)
+    is_delimited = _is_delimited(path, file, vocabulary, offsets)
     crc, done, crcs = 0, 0, [0]
     with path.open("rb") as stream:
         for chunk in read_range(stream, 0, layout.file_bytes):
