@@ -210,6 +210,17 @@ def test_a_lease_lasts_while_it_is_renewed_and_then_lapses(tmp_path, monkeypatch
         wait_for(lambda: ours.stat().st_mtime)
 
 
+def test_a_try_for_a_lock_that_is_taken_starts_no_thread(tmp_path, monkeypatch):
+    started, start = [], leases.start
+    monkeypatch.setattr(leases, "start", lambda *task: started.append(task) or start(*task))
+    held = leases.Leases()
+    with locked(tmp_path / "lock"), pytest.raises(BlockingIOError), held.locked(tmp_path / "lock", wait=False):
+        pass
+    assert not started
+    with held.locked(tmp_path / "lock", wait=False):
+        assert len(started) == 1
+
+
 READ_CACHES = """
 import json, sys, warnings
 from loader import Source, TokenLoader

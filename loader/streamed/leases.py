@@ -98,7 +98,9 @@ class Leases:
     @contextmanager
     def locked(self, lock: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
         """As the plain `locked`."""
-        with self.renewing(), locked(lock, shared=shared, wait=wait), ExitStack() as stack:
+        with ExitStack() as renewal, locked(lock, shared=shared, wait=wait), ExitStack() as stack:
+            # Only now: hundreds of ranks may poll for this lock, and a thread for each try would starve its holder.
+            renewal.enter_context(self.renewing())
             pause = 0.004
             while not self._take(stack, lock, shared):
                 if not wait:
