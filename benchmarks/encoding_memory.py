@@ -1,6 +1,6 @@
 """The memory that encoding one large document takes, as a multiple of its size: engines.MEMORY_MULTIPLES.
 
-python -m benchmarks.encoding_memory TOKENIZER [ENGINE [MEGABYTES]]
+python -m benchmarks.encoding_memory TOKENIZER [ENGINE [MEGABYTES [EOS]]]
 """
 
 import multiprocessing
@@ -35,14 +35,16 @@ def measure(encode, kind, size):
     print(f"{kind:>8}: {resident / size:.0f} times resident, {mapped / size:.0f} times in address space", flush=True)
 
 
-def main(tokenizer, engine="tokenizers", megabytes="16"):
+def main(tokenizer, engine="tokenizers", megabytes="16", eos=None):
     engines.set_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        encode = engines.encoder(Path(folder), find_vocabulary(tokenizer, None, None, Path(folder)), engine, "sample")
-    for kind in TEXTS:  # Each in a child, as a process's peaks never fall.
-        child = multiprocessing.get_context("fork").Process(target=measure, args=(encode, kind, int(megabytes) * 10**6))
-        child.start()
-        child.join()
+        encode = engines.encoder(Path(folder), find_vocabulary(tokenizer, eos, None, Path(folder)), engine, "sample")
+        if engine == "gigatoken":
+            encode(["It is loaded by its first use."], [1])
+        for kind in TEXTS:  # Each in a child, as a process's peaks never fall.
+            arguments = encode, kind, int(megabytes) * 10**6
+            (child := multiprocessing.get_context("fork").Process(target=measure, args=arguments)).start()
+            child.join()
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ MEMORY_MULTIPLES = {
     "gigatoken": (6, 36),
     "tokenizers 1": (16, 60),
     "tokenizers 1, Unigram": (55, 100),
-    "tokenizers 0": (130, 450),
-    "tokenizers 0, Unigram": (105, 150),
+    "tokenizers 0": (135, 450),
+    "tokenizers 0, Unigram": (115, 150),
 }
 _lock = threading.RLock()  # A tokenizer is loaded once, and gigatoken serves one thread at a time.
 
