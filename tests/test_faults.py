@@ -89,7 +89,9 @@ def play(server, root, seed):
             return statuses
         on_disk = 0
         for partial in root.glob("raw/*.partial"):
-            on_disk = partial.stat().st_size
+            # To start over, it deletes the checkpoint and then the bytes. A kill may fall between the two.
+            if is_mild or partial.with_suffix(".partial.json").exists():
+                on_disk = partial.stat().st_size
             for checkpoint in root.glob("raw/*.partial.json"):
                 claim = json.loads(checkpoint.read_text())
                 prefix = partial.read_bytes()[: claim["verified_bytes"]]
