@@ -90,7 +90,7 @@ def play(server, root, seed):
         on_disk = 0
         for partial in root.glob("raw/*.partial"):
             # To start over, it deletes the checkpoint and then the bytes. A kill may fall between the two.
-            if is_mild or partial.with_suffix(".partial.json").exists():
+            if is_mild or statuses[-1] != -signal.SIGKILL or partial.with_suffix(".partial.json").exists():
                 on_disk = partial.stat().st_size
             for checkpoint in root.glob("raw/*.partial.json"):
                 claim = json.loads(checkpoint.read_text())
