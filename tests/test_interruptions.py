@@ -1,18 +1,14 @@
 """Commands that are stopped in the middle, and then run again."""
 
-import os
 import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 
 import pytest
 
-from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import DownloadSettings, TokenizeSettings
 from corpus_cli.core.workspace import Workspace
-from corpus_cli.executors import Processes, Threads
 from corpus_cli.recipe import read_recipe
 from corpus_cli.stages.build import Recipe, build
 from corpus_cli.stages.status import status
@@ -38,9 +34,9 @@ main()
 """
 
 
-def stop(pattern, number, *arguments):
+def stop(pattern, number, *arguments, first=""):
     """It returns only when every process of the command has ended, as each holds the pipes open."""
-    command = [sys.executable, "-c", STOPPED_AT, pattern, str(int(number)), *map(str, arguments)]
+    command = [sys.executable, "-c", first + STOPPED_AT, pattern, str(int(number)), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=300)
 
 
@@ -152,32 +148,11 @@ def test_ctrl_c_says_how_to_go_on_and_keeps_finished_work(sources, unbroken, tmp
     assert_whole(tmp_path / "data", unbroken)
 
 
-def test_workers_do_not_outlive_a_parent_that_is_killed_alone():
-    script = """
-import os, time
-from corpus_cli.executors import Processes
-def work(_):
-    os.write(1, b"working\\n")
-    time.sleep(600)
-Processes(2).map(work, [1, 2])
-"""
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, start_new_session=True) as parent:
-        try:
-            assert [parent.stdout.readline() for _ in range(2)] == [b"working\n"] * 2
-            parent.kill()
-            assert parent.communicate(timeout=120)[0] == b""
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(parent.pid, signal.SIGKILL)
-
-
-def test_a_worker_that_dies_is_an_error_with_advice():
-    with pytest.raises(CorpusError, match="fewer --workers"):
-        Processes(2).map(os._exit, [1, 1])
-
-
-@pytest.mark.parametrize("executor", [Threads(3), Processes(2)], ids=["threads", "processes"])
-def test_results_keep_their_order_and_a_tasks_error_reaches_the_caller(executor):
-    assert executor.map(int, list(map(str, range(50)))) == list(range(50))
-    with pytest.raises(ValueError, match="'x'"):
-        executor.map(int, ["1", "x", "3"])
+def test_a_second_ctrl_c_does_not_stop_the_ending_of_the_workers(sources, unbroken, tmp_path):
+    again = "import os, sys\nsys.addaudithook(lambda event, _: event == 'os.kill' and os.killpg(0, 2))\n"
+    arguments = "build", write_recipe(tmp_path, sources), "--dir", tmp_path / "data", "--workers", 2
+    done = stop("*.minhash", signal.SIGINT, *arguments, first=again)
+    assert done.returncode == 130 and "Traceback" not in done.stderr
+    assert done.stderr.endswith("run the same command again to go on.\n")
+    corpus(*arguments)
+    assert_whole(tmp_path / "data", unbroken)

@@ -1,21 +1,15 @@
 """Run tasks on this machine: threads for transfers, and processes for computing."""
 
-import multiprocessing
 import os
 import queue
-import signal
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.settings import require
 from corpus_cli.core.tasks import SERIAL, Stopped, Tick, advancing, silent, tell_finished
+from corpus_cli.executors.pool import Pool, count_work
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -84,49 +78,9 @@ class Threads:
         return [results[index] for index in range(len(items))]
 
 
-_done: Any = None  # In a worker process: the count that its tasks add to.
-
-
-def _start_worker(done: Any) -> None:
-    global _done
-    _done = done
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    parent = multiprocessing.parent_process()
-    assert parent
-
-    def follow_parent() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-
-
-def count_work(amount: int) -> None:
-    with _done.get_lock():
-        _done.value += amount
-
-
 def _run(task: Callable[[T], R], item: T) -> R:
     with advancing(count_work):
         return task(item)
-
-
-@contextmanager
-def worker_pool(workers: int) -> Iterator[tuple[ProcessPoolExecutor, Callable[[], int]]]:
-    """Processes, and a function that sums what they passed to `count_work`. Tasks that outlast the block are killed."""
-    # A fork starts at once, with the imports done. It is safe only where no other thread can hold a lock.
-    can_fork = sys.platform == "linux" and threading.active_count() == 1
-    context = multiprocessing.get_context("fork" if can_fork else "spawn")
-    done = context.Value("q", 0)
-    pool, is_busy = ProcessPoolExecutor(workers, context, _start_worker, (done,)), True
-    try:
-        yield pool, lambda: done.get_obj().value  # Without the lock, which a killed worker may hold.
-        is_busy = bool(pool._pending_work_items)
-    finally:
-        for process in list(pool._processes.values()) if is_busy else ():
-            process.kill()
-        pool.shutdown(cancel_futures=True)
 
 
 class Processes:
@@ -145,19 +99,18 @@ class Processes:
     def map(self, task: Callable[[T], R], items: Sequence[T], tick: Tick = silent) -> list[R]:
         if min(self.workers, len(items)) <= 1:
             return SERIAL.map(task, items, tick)
-        try:
-            with worker_pool(min(self.workers, len(items))) as (pool, work_done):
-                futures = [pool.submit(_run, task, item) for item in items]
-                waiting, reported = set(futures), 0
-                while waiting:
-                    finished, waiting = wait(waiting, POLL_SECONDS, FIRST_EXCEPTION)
-                    results, total = [future.result() for future in finished], work_done()
-                    tick(total - reported)
-                    reported = total
-                    for result in results:
-                        tell_finished(tick, result)
-                return [future.result() for future in futures]
-        except BrokenProcessPool:
-            raise CorpusError(
-                "a worker was killed, perhaps for want of memory; run the same command again, with fewer --workers"
-            ) from None
+        results: dict[int, R] = {}
+        begun = reported = 0
+        with Pool(min(self.workers, len(items))) as pool:
+            while len(results) < len(items):
+                while pool.has_room and begun < len(items):
+                    pool.begin(begun, _run, task, items[begun])
+                    begun += 1
+                ended = list(pool.returned(POLL_SECONDS))
+                tick((total := pool.work_done) - reported)
+                reported = total
+                for number, value, error in ended:
+                    if error is not None:
+                        raise error
+                    results[number] = tell_finished(tick, value)
+        return [results[index] for index in range(len(items))]

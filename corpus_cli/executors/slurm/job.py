@@ -5,8 +5,6 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,8 +12,8 @@ from typing import Any
 
 from corpus_cli.core.errors import CorpusError
 from corpus_cli.core.tasks import is_optional
-from corpus_cli.executors.local import count_work, worker_pool
-from corpus_cli.executors.nodes import Outcome, other_release, run_task
+from corpus_cli.executors.nodes import other_release, run_task
+from corpus_cli.executors.pool import Pool, WorkerKilled, count_work
 from corpus_cli.executors.slurm.exchange import Ended, Event, Exchange, Failed, Finished, Started, Worked
 
 POLL_SECONDS = 0.2
@@ -63,33 +61,28 @@ def _work(exchange: Exchange, job: str, seat: int, cores: int, done: set[int], d
         return filter(partial(exchange.claim, seat=seat), wanted)
 
     needed, spare = claims(optional=False), claims(optional=True)
-    running: dict[Future[Outcome], int] = {}
     events: list[Event] = []
     reported_at = 0.0
-    with worker_pool(cores) as (pool, work_done):
-        while not (driver.is_gone() or driver.has_replaced_us):
-            while driver.wants_work and len(running) < cores:
-                if (index := next(needed, None)) is None:
-                    # Optional items only fill the cores of a job that has to go on anyway.
-                    if all(is_optional(items[its]) for its in running.values()):
-                        return [*events, Ended(None)]
-                    if (index := next(spare, None)) is None:
-                        break
-                name = f"{exchange.folder.name}-{index}"
-                running[pool.submit(run_task, task, items[index], name, count_work)] = index
-            if events or time.monotonic() - reported_at > REPORT_SECONDS:
-                exchange.write(job, [Worked(work_done()), *events])
-                events, reported_at = [], time.monotonic()
-            if not running:
-                time.sleep(POLL_SECONDS / 4)
-            for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
-                index, error = running.pop(future), future.exception()
-                if not error:
-                    events.append(Finished(index, future.result()))
-                elif isinstance(error, BrokenProcessPool):
-                    return [*events, Ended("a worker was killed, perhaps for want of memory")]
-                else:
-                    return [*events, _failure(error)]
+    try:
+        with Pool(cores) as pool:
+            while not (driver.is_gone() or driver.has_replaced_us):
+                while driver.wants_work and pool.has_room:
+                    if (index := next(needed, None)) is None:
+                        # Optional items only fill the cores of a job that has to go on anyway.
+                        if all(is_optional(items[its]) for its in pool.running):
+                            return [*events, Ended(None)]
+                        if (index := next(spare, None)) is None:
+                            break
+                    pool.begin(index, run_task, task, items[index], f"{exchange.folder.name}-{index}", count_work)
+                if events or time.monotonic() - reported_at > REPORT_SECONDS:
+                    exchange.write(job, [Worked(pool.work_done), *events])
+                    events, reported_at = [], time.monotonic()
+                for index, outcome, error in pool.returned(POLL_SECONDS if pool.running else POLL_SECONDS / 4):
+                    if error is not None:
+                        return [*events, _failure(error)]
+                    events.append(Finished(index, outcome))
+    except WorkerKilled:
+        return [*events, Ended("a worker was killed, perhaps for want of memory")]
     return [*events, Ended("it heard nothing from the driver")]
 
 
