@@ -3,9 +3,7 @@
 import errno
 import gc
 import os
-import signal
 import sys
-import time
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
@@ -15,18 +13,18 @@ import typer
 import corpus_cli
 from corpus_cli.commands import display, download, filter, looking, making, overriding, sharing, tending
 from corpus_cli.commands.help import Command, Commands
+from corpus_cli.commands.interrupts import interrupts_restored, stop_on_signals
 from corpus_cli.commands.slurm_flags import with_slurm_flags
 from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.files import DISK_FULL
-
-REPEAT_SECONDS = 2.0
 
 
 def _guarded(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function)
     def run(**flags: Any) -> None:
         try:
-            return function(**flags)
+            with interrupts_restored():
+                return function(**flags)
         except (KeyboardInterrupt, typer.Abort):
             message, status = "Interrupted. Finished work is saved: run the same command again to go on.", 130
         except CorpusError as error:
@@ -98,27 +96,9 @@ def __getattr__(name: str) -> typer.Typer:
     return app
 
 
-def _stop_on_signals() -> None:
-    """A scheduler's notice stops a command as cleanly as Ctrl-C.
-
-    Signals in quick succession count as one, so that the second cannot cut short the cleaning up after the first.
-    """
-    deaf_until = 0.0
-
-    def interrupt(*_: object) -> None:
-        nonlocal deaf_until
-        if (now := time.monotonic()) >= deaf_until:
-            deaf_until = now + REPEAT_SECONDS
-            raise KeyboardInterrupt
-
-    signal.signal(signal.SIGTERM, interrupt)
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A script's background job ignores Ctrl-C.
-        signal.signal(signal.SIGINT, interrupt)
-
-
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, whose threads spin at start-up.
-    _stop_on_signals()
+    stop_on_signals()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(200_000)  # Imports make many objects and no garbage.
     try:

@@ -156,3 +156,26 @@ def test_a_second_ctrl_c_does_not_stop_the_ending_of_the_workers(sources, unbrok
     assert done.stderr.endswith("run the same command again to go on.\n")
     corpus(*arguments)
     assert_whole(tmp_path / "data", unbroken)
+
+
+def test_ctrl_c_inside_a_query_is_no_error(sources, tmp_path):
+    script = """
+import os, signal, sys, threading, time
+def interrupt():
+    frames, main = sys._current_frames, threading.main_thread().ident
+    def is_querying(frame):
+        return frame and (frame.f_code.co_name == "_query" or is_querying(frame.f_back))
+    while not is_querying(frames()[main]):
+        time.sleep(0.01)
+    time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGINT)
+threading.Thread(target=interrupt, daemon=True).start()
+from corpus_cli.cli import main
+main()
+"""
+    corpus("download", *sources, "--no-dedup", "--dir", tmp_path)
+    # It takes seconds, so the signal comes long before the end.
+    slow = "levenshtein(repeat(text, 5), repeat(reverse(text), 5)) > 0"
+    command = [sys.executable, "-c", script, "filter", "--where", slow, "--workers", "1", "--dir", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 130 and "Traceback" not in done.stderr
