@@ -21,7 +21,7 @@ import torch
 from torch import distributed, nn
 from torch.nn import functional as F
 
-from loader import TokenLoader
+from loader import CorpusError, TokenLoader
 
 HEAD_WIDTH = 32
 WARMUP_STEPS = 10
@@ -148,4 +148,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except CorpusError as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, UsageError
 from corpus_cli.core.settings import require
 from corpus_cli.core.tasks import Stopped, advance, stopping
 from loader import threads
@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 def usable_device(given: str | int | torch.device | None) -> torch.device | None:
-    device = None if given is None else torch.device(given)
+    try:
+        device = None if given is None else torch.device(given)
+    except RuntimeError:
+        raise UsageError(f"device={given!r} names no device", 'give one such as "cuda", "cuda:1" or "cpu"') from None
     if device and device.type == "cuda":
         require(torch.cuda.is_available(), f"device={given!r} needs CUDA, which this PyTorch cannot use")
     return device

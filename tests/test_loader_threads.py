@@ -88,3 +88,9 @@ def test_close_from_another_thread_ends_the_threads_and_the_loop_that_waits_on_a
             hub.interfere = None
             released.set()
     assert np.array_equal(take(loader, 50), take(stream(SPLIT, tmp_path / "sound"), 50))
+
+
+def test_a_name_that_is_no_device_gets_the_names_that_are(tmp_path):
+    root = prepare(tmp_path, [prose(0, 20)])
+    with pytest.raises(ValueError, match=r"device='gpu' names no device.*cuda:1"):
+        TokenLoader(root, 32, 4, device="gpu")

@@ -64,3 +64,8 @@ def test_training_on_2_then_1_then_4_ranks_with_a_ramp_and_a_takedown_is_the_run
         runpy.run_path(TRAIN, run_name="__main__")
     assert resumed == pytest.approx(losses(capsys.readouterr().out), abs=0.005)
     assert resumed[40] < resumed[1] - 1.5
+
+
+def test_the_example_names_a_missing_workspace_without_a_traceback(tmp_path):
+    done = subprocess.run([sys.executable, TRAIN, tmp_path / "nowhere"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and done.stderr.startswith("Error: ") and "nowhere" in done.stderr
