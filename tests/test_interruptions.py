@@ -32,6 +32,8 @@ sys.addaudithook(watch)
 from corpus_cli.cli import main
 main()
 """
+# Another Ctrl-C, whenever the command is about to kill a worker.
+AGAIN = "import os, sys\nsys.addaudithook(lambda event, _: event == 'os.kill' and os.killpg(0, 2))\n"
 
 
 def stop(pattern, number, *arguments, first=""):
@@ -138,23 +140,16 @@ def test_a_download_that_is_stopped_inside_its_transfers_goes_on(stalling, unbro
     assert_whole(tmp_path / "data", unbroken)
 
 
-@pytest.mark.parametrize(("pattern", "workers", "left"), [("*.minhash", 2, 3), ("*/part-002*.h5", 1, 1)])
-def test_ctrl_c_says_how_to_go_on_and_keeps_finished_work(sources, unbroken, tmp_path, pattern, workers, left):
+@pytest.mark.parametrize(
+    ("pattern", "workers", "left", "first"),
+    [("*.minhash", 2, 3, ""), ("*/part-002*.h5", 1, 1, ""), pytest.param("*.minhash", 2, 3, AGAIN, id="twice")],
+)
+def test_ctrl_c_says_how_to_go_on_and_keeps_finished_work(sources, unbroken, tmp_path, pattern, workers, left, first):
     arguments = "build", write_recipe(tmp_path, sources), "--dir", tmp_path / "data", "--workers", workers
-    done = stop(pattern, signal.SIGINT, *arguments)
+    done = stop(pattern, signal.SIGINT, *arguments, first=first)
     assert done.returncode == 130 and "Traceback" not in done.stderr
     assert done.stderr.endswith("run the same command again to go on.\n")
     assert summary(*arguments)["shards_tokenized"] == left
-    assert_whole(tmp_path / "data", unbroken)
-
-
-def test_a_second_ctrl_c_does_not_stop_the_ending_of_the_workers(sources, unbroken, tmp_path):
-    again = "import os, sys\nsys.addaudithook(lambda event, _: event == 'os.kill' and os.killpg(0, 2))\n"
-    arguments = "build", write_recipe(tmp_path, sources), "--dir", tmp_path / "data", "--workers", 2
-    done = stop("*.minhash", signal.SIGINT, *arguments, first=again)
-    assert done.returncode == 130 and "Traceback" not in done.stderr
-    assert done.stderr.endswith("run the same command again to go on.\n")
-    corpus(*arguments)
     assert_whole(tmp_path / "data", unbroken)
 
 

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Self, cast
 
 from corpus_cli.core.errors import CorpusError
@@ -94,14 +93,17 @@ def _stop_signals_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@contextmanager
-def _on_pipe() -> Iterator[None]:
+def _receive(pipe: Connection) -> tuple[Any, BaseException | None]:
+    """A task's value and its error."""
     try:
-        yield
+        answer = pipe.recv_bytes()
     except (EOFError, OSError):
-        raise WorkerKilled(
-            "a worker was killed, perhaps for want of memory; run the same command again, with fewer --workers"
-        ) from None
+        fix = "run the same command again, with fewer --workers"
+        return None, WorkerKilled("a worker was killed, perhaps for want of memory", fix)
+    value, error, trace = pickle.loads(answer)
+    if error is not None:
+        error.__cause__ = WorkerTraceback(trace)
+    return value, error
 
 
 def _allow_open_files(count: int) -> None:
@@ -122,7 +124,6 @@ class Pool:
         self._context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         self._size, self._done = workers, self._context.Value("q", 0)
         self._workers: dict[Connection, BaseProcess] = {}
-        self._idle: list[Connection] = []
         self._running: dict[Connection, int] = {}
 
     def __enter__(self) -> Self:
@@ -152,7 +153,6 @@ class Pool:
         with _stop_signals_deferred(), theirs:  # Closed here, so that the pipe ends when the worker does.
             self._workers[ours] = self._context.Process(target=_serve, args=(theirs, self._done))
             self._workers[ours].start()
-        self._idle.append(ours)
 
     def _kill(self) -> None:
         started = [process for process in self._workers.values() if process.pid]
@@ -166,7 +166,7 @@ class Pool:
 
     @property
     def has_room(self) -> bool:
-        return bool(self._idle)
+        return len(self._running) < self._size
 
     @property
     def running(self) -> list[int]:
@@ -179,18 +179,13 @@ class Pool:
 
     def begin(self, number: int, function: Callable[..., Any], *arguments: Any) -> None:
         """Hand a task to an idle worker."""
-        call = ForkingPickler.dumps((function, *arguments))
-        self._running[pipe := self._idle.pop()] = number
-        with _on_pipe():
-            pipe.send_bytes(call)
+        pipe = next(pipe for pipe in self._workers if pipe not in self._running)
+        self._running[pipe] = number
+        with suppress(ConnectionError):  # The worker is dead, which `returned` will tell.
+            pipe.send((function, *arguments))
 
     def returned(self, seconds: float) -> Iterator[Returned]:
         """The tasks that have ended, after waiting at most that long for the first."""
         for pipe in cast(list[Connection], wait(list(self._running), seconds)):
-            with _on_pipe():
-                answer = pipe.recv_bytes()
-            value, error, trace = pickle.loads(answer)
-            if error is not None:
-                error.__cause__ = WorkerTraceback(trace)
-            self._idle.append(pipe)
+            value, error = _receive(pipe)
             yield Returned(self._running.pop(pipe), value, error)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from corpus_cli.core.errors import CorpusError
+from corpus_cli.core.errors import CorpusError, spelt
 from corpus_cli.core.tasks import is_optional
 from corpus_cli.executors.nodes import other_release, run_task
 from corpus_cli.executors.pool import Pool, WorkerKilled, count_work
@@ -46,7 +46,9 @@ def _node() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def _failure(error: BaseException) -> Failed:
+def _failure(error: BaseException) -> Event:
+    if isinstance(error, WorkerKilled):  # No fault of the task, so the driver may try it again.
+        return Ended(spelt(error.problem))
     if not isinstance(error, CorpusError | OSError):  # A pickle loses the traceback, which a bug's report needs.
         error.add_note(f"On {_node()}: {error.__cause__}")
     return Failed(error)
@@ -63,26 +65,23 @@ def _work(exchange: Exchange, job: str, seat: int, cores: int, done: set[int], d
     needed, spare = claims(optional=False), claims(optional=True)
     events: list[Event] = []
     reported_at = 0.0
-    try:
-        with Pool(cores) as pool:
-            while not (driver.is_gone() or driver.has_replaced_us):
-                while driver.wants_work and pool.has_room:
-                    if (index := next(needed, None)) is None:
-                        # Optional items only fill the cores of a job that has to go on anyway.
-                        if all(is_optional(items[its]) for its in pool.running):
-                            return [*events, Ended(None)]
-                        if (index := next(spare, None)) is None:
-                            break
-                    pool.begin(index, run_task, task, items[index], f"{exchange.folder.name}-{index}", count_work)
-                if events or time.monotonic() - reported_at > REPORT_SECONDS:
-                    exchange.write(job, [Worked(pool.work_done), *events])
-                    events, reported_at = [], time.monotonic()
-                for index, outcome, error in pool.returned(POLL_SECONDS if pool.running else POLL_SECONDS / 4):
-                    if error is not None:
-                        return [*events, _failure(error)]
-                    events.append(Finished(index, outcome))
-    except WorkerKilled:
-        return [*events, Ended("a worker was killed, perhaps for want of memory")]
+    with Pool(cores) as pool:
+        while not (driver.is_gone() or driver.has_replaced_us):
+            while driver.wants_work and pool.has_room:
+                if (index := next(needed, None)) is None:
+                    # Optional items only fill the cores of a job that has to go on anyway.
+                    if all(is_optional(items[its]) for its in pool.running):
+                        return [*events, Ended(None)]
+                    if (index := next(spare, None)) is None:
+                        break
+                pool.begin(index, run_task, task, items[index], f"{exchange.folder.name}-{index}", count_work)
+            if events or time.monotonic() - reported_at > REPORT_SECONDS:
+                exchange.write(job, [Worked(pool.work_done), *events])
+                events, reported_at = [], time.monotonic()
+            for index, outcome, error in pool.returned(POLL_SECONDS if pool.running else POLL_SECONDS / 4):
+                if error is not None:
+                    return [*events, _failure(error)]
+                events.append(Finished(index, outcome))
     return [*events, Ended("it heard nothing from the driver")]
 
 
